@@ -1,0 +1,2 @@
+from branchify.rewrite.transform import transform
+from branchify.errors import BranchifyError

@@ -1,0 +1,47 @@
+"""Checks on the arguments that `transform` and `audit` share, and the limits they enforce."""
+
+from collections.abc import Iterable, Mapping, Set
+from numbers import Integral, Real
+
+from branchify.errors import BranchifyError
+
+MAX_BRANCHES = 64
+MAX_GROUPS = 256
+MAX_CHANNELS = 4096
+MAX_SIDE = 8192
+MAX_CLASSES = 1_000_000
+
+InputSize = tuple[int, int, int]
+
+
+def check_count(name: str, value: object, limit: int, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= limit:
+        raise BranchifyError(f"{name} must be a whole number from {least} to {limit:,}; got {value!r}.")
+    return int(value)
+
+
+def check_sequence(name: str, value: object, example: str) -> Iterable[object]:
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Set | Mapping):
+        raise BranchifyError(f"{name} must be a sequence such as {example}; got {value!r}.")
+    return value
+
+
+def check_input_size(value: object) -> InputSize:
+    sizes = tuple(check_sequence("input_size", value, "(3, 224, 224)"))
+    if len(sizes) != 3:
+        raise BranchifyError(
+            f"input_size must be (channels, height, width) with no batch dimension; got {value!r}."
+        )
+    return (
+        check_count("The channel count in input_size", sizes[0], MAX_CHANNELS),
+        check_count("The height in input_size", sizes[1], MAX_SIDE),
+        check_count("The width in input_size", sizes[2], MAX_SIDE),
+    )
+
+
+def check_tolerance(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise BranchifyError(
+            f"tolerance must be a fraction from 0 to below 1, such as 0.02 for 2%; got {value!r}."
+        )
+    return float(value)

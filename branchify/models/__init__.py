@@ -1,0 +1,1 @@
+"""Models by name, and the paper's networks."""

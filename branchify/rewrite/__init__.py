@@ -1,0 +1,1 @@
+"""The compiler behind `transform`: trace, analyse channels, split, solve, build."""

@@ -1,0 +1,110 @@
+"""Run the rules over a trace to learn which widths may change, and what changes with them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils.flop_counter import FlopCounterMode
+
+from branchify.rewrite.rules import find_rule
+from branchify.rewrite.rules.pointwise import channel_counts_in
+from branchify.rewrite.rules.registry import Dims, Layer, Op, Unsupported, operation_name
+from branchify.rewrite.trace import Trace, logits_node
+from branchify.rewrite.tracer import facts, tensors_in
+from branchify.rewrite.widths import fix, new_width, tie
+
+
+@dataclass
+class Channels:
+    values: dict[fx.Node, Any] = field(default_factory=dict)
+    ops: dict[fx.Node, Op] = field(default_factory=dict)  # of the nodes that have a rule
+    layers: dict[str, Layer] = field(default_factory=dict)  # resizable modules, by path
+    tensors: dict[str, Dims] = field(default_factory=dict)  # those read outside a layer, by path
+    macs: dict[fx.Node, Dims] = field(default_factory=dict)  # factors, for the traced batch
+    unknown: dict[fx.Node, str] = field(default_factory=dict)  # what kept a width, by name
+
+
+def analyse(trace: Trace) -> Channels:
+    channels = Channels()
+    for graph in trace.graphs:
+        for node in graph.nodes:
+            if node.op == "placeholder":
+                channels.values[node] = tuple(facts(node).value.shape)
+            elif node.op == "get_attr":
+                channels.values[node] = _read_tensor(node, channels)
+            elif node.op != "output":
+                module = trace.skeleton.get_submodule(str(node.target)) if node.op == "call_module" else None
+                channels.values[node] = _apply_rule(node, module, channels)
+        fix(channels.values[logits_node(graph)])
+    _fix_layers_used_otherwise(channels)
+    return channels
+
+
+def _read_tensor(node: fx.Node, channels: Channels) -> Dims:
+    path, tensor = str(node.target), facts(node).value
+    if path not in channels.tensors:
+        # A parameter can be drawn anew at any size. A buffer's values may mean anything.
+        is_learned = isinstance(tensor, nn.Parameter)
+        channels.tensors[path] = tuple(new_width(size) if is_learned else size for size in tensor.shape)
+    return channels.tensors[path]
+
+
+def _apply_rule(node: fx.Node, module: nn.Module | None, channels: Channels) -> Any:
+    op = Op(node, module, channels.values)
+    name = operation_name(node) if module is None else type(module).__name__
+    try:
+        apply = find_rule(name if module is None else module)
+        if apply is None:
+            raise Unsupported
+        value = apply(op)
+    except Unsupported:
+        return _keep_widths(op, name, channels)
+    channels.ops[node] = op
+    if op.mac_factors:
+        channels.macs[node] = op.mac_factors
+    if op.layer:
+        _record_layer(str(node.target), op.layer, channels)
+    return value
+
+
+def _record_layer(path: str, layer: Layer, channels: Channels) -> None:
+    """A module that is called again must see the same widths each time."""
+    first = channels.layers.setdefault(path, layer)
+    if first is not layer:
+        for name, dims in layer.tensors.items():
+            for pair in zip(first.tensors[name], dims, strict=True):
+                tie(*pair)
+        if first.connection and layer.connection:
+            tie(first.connection.inputs, layer.connection.inputs)
+
+
+def _keep_widths(op: Op, name: str, channels: Channels) -> Any:
+    touched = channel_counts_in(op.symbolic(op.node.all_input_nodes))
+    fix(touched)
+    if touched or (op.module is not None and op.module.state_dict()):
+        channels.unknown[op.node] = name
+    if tensors_in(op.result) and (macs := _count_macs(op)):
+        channels.macs[op.node] = (macs,)
+    return map_aggregate(op.result, lambda item: tuple(item.shape) if isinstance(item, Tensor) else item)
+
+
+def _count_macs(op: Op) -> int:
+    target = op.node.target if op.module is None else op.module.forward
+    if op.node.op == "call_method" or operation_name(op.node).endswith("()"):
+        return 0
+    args, kwargs = map_arg((op.node.args, op.node.kwargs), lambda node: facts(node).value)
+    with FlopCounterMode(display=False) as counter:
+        target(*args, **kwargs)  # type: ignore[operator]
+    return counter.get_total_flops() // 2
+
+
+def _fix_layers_used_otherwise(channels: Channels) -> None:
+    """Code such as `F.conv2d(x, self.conv.weight)` uses a layer in a way that its rule does not see."""
+    for path, dims in channels.tensors.items():
+        owner = channels.layers.get(path.rpartition(".")[0])
+        if owner:
+            fix([dims, *owner.tensors.values()])
+    for node in channels.unknown:
+        if node.op == "call_module" and node.target in channels.layers:
+            fix(list(channels.layers[str(node.target)].tensors.values()))

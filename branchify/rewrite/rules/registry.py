@@ -1,0 +1,140 @@
+"""What a rule is given, what it may record, and how it is found."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.fx.node import map_arg
+
+from branchify.operations import function_names
+from branchify.rewrite.tracer import facts
+from branchify.rewrite.widths import Dim, Width
+
+Dims = tuple[Dim, ...]
+
+
+class Unsupported(Exception):
+    """The rule does not cover this use. The channels involved then keep their width."""
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A number computed from channel counts, which follows them as they change."""
+
+    sources: tuple[Width, ...]
+
+
+@dataclass(frozen=True)
+class Connection:
+    """The channels that a conv or linear layer joins. `kernel` is its area."""
+
+    inputs: Dim
+    outputs: Dim
+    groups: Dim = 1
+    kernel: int = 1
+    overlaps: bool = False
+
+
+@dataclass(frozen=True)
+class Layer:
+    """How to resize a module: the shapes of its tensors and the attributes that hold widths.
+
+    `refresh(new, old)` recomputes any other state that depends on them.
+    """
+
+    tensors: Mapping[str, Dims]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    connection: Connection | None = None
+    refresh: Callable[[Any, Any], None] | None = None
+
+
+class Op:
+    """One node, as its rule sees it.
+
+    A rule returns the node's value with channel counts as `Width`s: `Dims` for a tensor or a shape, a
+    `Dim` or `Derived` for a number, a tuple of these for a tuple.
+    """
+
+    def __init__(self, node: fx.Node, module: Any, known: Mapping[fx.Node, Any]) -> None:
+        self.node, self.module, self._known = node, module, known
+        self.args, self.kwargs = list(node.args), dict(node.kwargs)
+        self.rewritten = False
+        self.dropped = False
+        self.layer: Layer | None = None
+        self.mac_factors: Dims = ()  # their product is the MACs of the traced batch
+
+    @property
+    def result(self) -> Any:
+        return facts(self.node).value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if not isinstance(self.result, Tensor):
+            raise Unsupported
+        return tuple(self.result.shape)
+
+    @property
+    def input(self) -> Dims:
+        return self.dims(self.arg(0, "input"))
+
+    def arg(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def concrete(self, arg: Any) -> Any:
+        """An argument as it was when traced."""
+        return map_arg(arg, lambda node: facts(node).value)
+
+    def symbolic(self, arg: Any) -> Any:
+        """An argument as earlier rules described it."""
+        return map_arg(arg, self._known.__getitem__)
+
+    def dims(self, arg: Any) -> Dims:
+        if not isinstance(self.concrete(arg), Tensor):
+            raise Unsupported
+        dims: Dims = self.symbolic(arg)
+        return dims
+
+    def rewrite(self, position: int, name: str, value: Any) -> None:
+        """Replace an argument. Each `Width` in it becomes its size in the branch."""
+        if position < len(self.args):
+            self.args[position] = value
+        else:
+            self.kwargs[name] = value
+        self.rewritten = True
+
+
+Rule = Callable[[Op], Any]
+_RULES: dict[type | str, Rule] = {}
+
+
+def rule(*keys: type | str) -> Callable[[Rule], Rule]:
+    """Register a rule for module classes and their subclasses, and for space-separated operation names."""
+
+    def register(function: Rule) -> Rule:
+        for key in keys:
+            _RULES.update(dict.fromkeys(key.split() if isinstance(key, str) else [key], function))
+        return function
+
+    return register
+
+
+def operation_name(node: fx.Node) -> str:
+    """The one name of `torch.add`, `x.add`, `x.add_` and `+`."""
+    if isinstance(node.target, str):
+        return node.target.removesuffix("_")
+    # A user's own function gets a name that no rule has, whatever it is called.
+    name = function_names().get(node.target, f"{node.target.__name__}()")
+    return name.rpartition(".")[2].removesuffix("_")
+
+
+def find_rule(key: nn.Module | str) -> Rule | None:
+    candidates = [key] if isinstance(key, str) else type(key).__mro__
+    return next((_RULES[candidate] for candidate in candidates if candidate in _RULES), None)
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """Layers with a rule and torch's own are kept as modules. All others are traced through."""
+    if isinstance(module, nn.Sequential | nn.Identity):
+        return False
+    return find_rule(module) is not None or type(module).__module__.startswith(("torch.nn.", "torch.ao."))

@@ -1,0 +1,119 @@
+"""Choose where the branches start, and divide the trace there."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch import Tensor, fx, nn
+
+from branchify.errors import BranchifyError, did_you_mean
+from branchify.rewrite.channels import Channels
+from branchify.rewrite.stages import POOLED, Outline, enclosing, outline, stage_starts
+from branchify.rewrite.trace import Trace, no_classifier
+from branchify.rewrite.tracer import facts
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One graph's nodes before and after the split, and the values that pass between them."""
+
+    trunk: list[fx.Node]
+    tail: list[fx.Node]
+    crossing: list[fx.Node]
+
+
+@dataclass(frozen=True)
+class StageNodes:
+    name: str
+    shared: bool
+    nodes: list[fx.Node]
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    eval_cut: Cut
+    train_cut: Cut
+    stages: list[StageNodes]
+    pooled: frozenset[fx.Node]  # nodes of the eval graph that no longer work on a feature map
+
+    @property
+    def cuts(self) -> tuple[Cut, Cut]:
+        return self.eval_cut, self.train_cut
+
+
+def split(trace: Trace, channels: Channels, requested: str | None) -> Split:
+    shape = outline(trace.eval_graph, trace.skeleton, channels)
+    _require_classifier(shape, trace.skeleton)
+    starts = stage_starts(shape, trace.skeleton)
+    valid = {path: i for path, i in shape.starts.items() if shape.weighted[0] < i <= shape.weighted[-1]}
+    if not valid:
+        raise BranchifyError("The model is too small to split: it needs a layer to share and one to branch.")
+    name = _default_split(shape, starts, valid) if requested is None else requested
+    if name not in valid:
+        raise _unknown_split(name, valid, [shape.name_at(start) or "" for start in starts])
+    eval_cut, train_cut = (_cut(graph, name) for graph in trace.graphs)
+    if _shapes(eval_cut) != _shapes(train_cut):
+        raise BranchifyError(
+            f"Different tensors reach {name} in train and in eval mode. Choose another split."
+        )
+    pooled = frozenset(node for node in shape.nodes if shape.strides.get(node, POOLED) == POOLED)
+    return Split(name, eval_cut, train_cut, _stages(shape, starts, name), pooled)
+
+
+def _require_classifier(shape: Outline, skeleton: nn.Module) -> None:
+    if not shape.on_feature_maps():
+        raise BranchifyError("The model's forward runs no conv on a feature map. Pass a CNN for images.")
+    name, last = list(skeleton.named_children())[-1]
+    if isinstance(last, nn.Identity) and shape.weighted[-1] in shape.on_feature_maps():
+        raise no_classifier(f"{name} is an Identity, so it returns pooled features")
+
+
+def _default_split(shape: Outline, starts: list[int], valid: dict[str, int]) -> str:
+    """The last two stages, or the last of two, or the second half of a network that has no stages."""
+    if starts:
+        return shape.name_at(starts[-2:][0] if len(starts) > 1 else starts[0]) or ""
+
+    def rank(path: str) -> tuple[bool, int, float]:
+        before = sum(position < valid[path] for position in shape.on_feature_maps())
+        off_centre = abs(before / len(shape.on_feature_maps()) - 0.5)
+        return off_centre > 0.25, path.count("."), off_centre
+
+    return min(valid, key=rank)
+
+
+def _unknown_split(name: str, valid: dict[str, int], stage_names: list[str]) -> BranchifyError:
+    depth = max((stage.count(".") for stage in stage_names), default=1)
+    outermost = [path for path in valid if path.count(".") <= depth]
+    listed = outermost if len(outermost) <= 40 else stage_names or outermost[:40]
+    return BranchifyError(
+        f"The branches cannot start at {name!r}: a split is a module that runs after the first conv and no "
+        f"later than the classifier.{did_you_mean(name, valid)} Valid splits include {', '.join(listed)}, "
+        "and the modules inside them."
+    )
+
+
+def _cut(graph: fx.Graph, name: str) -> Cut:
+    nodes = list(graph.nodes)
+    position = next((i for i, node in enumerate(nodes) if name in enclosing(node)), None)
+    if position is None:
+        raise BranchifyError(f"{name} does not run in train mode. Choose another split.")
+    trunk, tail = nodes[:position], nodes[position:]
+    in_tail = set(tail)
+    return Cut(trunk, tail, [node for node in trunk if not in_tail.isdisjoint(node.users)])
+
+
+def _shapes(cut: Cut) -> list[object]:
+    values = (facts(node).value for node in cut.crossing)
+    return [value.shape if isinstance(value, Tensor) else type(value) for value in values]
+
+
+def _stages(shape: Outline, starts: list[int], split_name: str) -> list[StageNodes]:
+    names = {0: "stem"} | {start: shape.name_at(start) or "" for start in starts}
+    last_on_map = shape.on_feature_maps()[-1]
+    if after := [position for position in shape.weighted if position > last_on_map]:
+        on_maps = (i for i in range(last_on_map, after[0]) if shape.strides.get(shape.nodes[i], POOLED) != POOLED)
+        names[max(on_maps) + 1] = "classifier"
+    cut_at = shape.starts[split_name]
+    names[cut_at] = split_name
+    bounds = pairwise([*sorted(names), len(shape.nodes)])
+    return [StageNodes(names[start], start < cut_at, shape.nodes[start:stop]) for start, stop in bounds]

@@ -1,0 +1,110 @@
+"""The one call: check the arguments, run the phases in order, and check the result."""
+
+import copy
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import nn
+
+from branchify.ensemble import Ensemble
+from branchify.errors import BranchifyError, summarise
+from branchify.heads import head_cost, make_head
+from branchify.introspect import default_input_size, first_weight, private_copy, unwrap
+from branchify.limits import MAX_GROUPS, check_count, check_input_size, check_tolerance
+from branchify.rewrite.build import Builder
+from branchify.rewrite.channels import analyse
+from branchify.rewrite.decide import decide
+from branchify.rewrite.initialise import FreshWeights
+from branchify.rewrite.options import HEADS, INITS, WIDTHS, Options, check_choice, check_groups
+from branchify.rewrite.split import split as split_trace
+from branchify.rewrite.trace import BATCH, trace
+
+
+def transform(
+    model: nn.Module,
+    n: int | None = None,
+    groups: Sequence[int] | None = None,
+    *,
+    split: str | None = None,
+    shared_groups: int = 1,
+    input_size: Sequence[int] | None = None,
+    widths: Literal["parity", "paper"] = "parity",
+    tolerance: float = 0.02,
+    init: Literal["fresh"] = "fresh",
+    head: Literal["mean", "linear", "attention"] = "mean",
+    seed: int | None = None,
+) -> Ensemble:
+    """Rewrite a CNN into a shared trunk and `n` narrower branches that together cost what it did.
+
+    Args:
+        model: An image classifier. It is left untouched.
+        n: The number of branches. Defaults to the length of `groups`, or to 3.
+        groups: The group count of each branch. Defaults to 1 to `n`.
+        split: The path of the module where the branches start. Defaults to the last two stages.
+        shared_groups: Groups in the trunk. With 1 the trunk keeps its weights.
+        input_size: (channels, height, width) at which MACs are matched. Defaults to the model's own
+            configuration, else its first conv's channels at 224x224.
+        widths: "parity" solves for equal cost. "paper" applies the paper's formula, whatever it costs.
+        tolerance: The relative gap allowed in parameters and in MACs.
+        init: "fresh" draws the branches' weights the way the source's were drawn.
+        head: How the branches' logits are combined.
+        seed: Seeds the new weights and leaves torch's generator alone. Without it they follow
+            `torch.manual_seed`.
+
+    Raises:
+        BranchifyError: An argument is wrong, the model cannot be traced, or the budget cannot be met.
+    """
+    source = unwrap(model)
+    if isinstance(source, Ensemble):
+        raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
+    if not isinstance(split, str | None):
+        raise BranchifyError(f"split must be a module path such as 'layer3'; got {type(split).__name__}.")
+    check_choice("init", init, INITS)
+    seed = None if seed is None else check_count("seed", seed, 2**64 - 1, least=0)
+    options = Options(
+        groups=check_groups(n, groups),
+        shared_groups=check_count("shared_groups", shared_groups, MAX_GROUPS),
+        input_size=default_input_size(source) if input_size is None else check_input_size(input_size),
+        widths=check_choice("widths", widths, WIDTHS),
+        tolerance=check_tolerance(tolerance),
+        head=check_choice("head", head, HEADS),
+    )
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        ensemble = _rewrite(source, split, options)
+        _require_that_it_runs(ensemble)
+    return ensemble
+
+
+def _rewrite(source: nn.Module, split_at: str | None, options: Options) -> Ensemble:
+    traced = trace(source, options.input_size)
+    channels = analyse(traced)
+    split = split_trace(traced, channels, split_at)
+    n, weight = len(options.groups), first_weight(source)
+    decision = decide(traced, channels, split, options, head_cost(options.head, n, traced.classes))
+
+    builder = Builder(source, traced, channels, split, FreshWeights(source))
+    ensemble = Ensemble(
+        builder.trunk(decision.solution.trunk, regrouped=options.shared_groups > 1),
+        [builder.branch(choice) for choice in decision.solution.branches],
+        make_head(options.head, n, traced.classes).to(weight.device, weight.dtype).train(source.training),
+        decision.plan,
+        traced.classes,
+    )
+    ensemble.training = ensemble.branches.training = source.training
+    for name in ("pretrained_cfg", "default_cfg"):
+        if hasattr(source, name):
+            setattr(ensemble, name, copy.deepcopy(getattr(source, name)))
+    return ensemble
+
+
+def _require_that_it_runs(ensemble: Ensemble) -> None:
+    """A subclass of a known layer can hold a width where its rule does not look."""
+    rehearsal = private_copy(ensemble, "meta").eval()
+    size = ensemble.plan.input_size
+    try:
+        rehearsal(torch.empty(BATCH, *size, dtype=first_weight(ensemble).dtype, device="meta"))
+    except Exception as error:
+        raise BranchifyError(f"fail ({summarise(error)})") from error
