@@ -56,12 +56,12 @@ class Subnet(nn.Module):
         self._run_train = _as_function(self._train_program, self) if self._train_program else self._run_eval
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_run_eval"], state["_run_train"]
         return state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._generate_code()
 
 

@@ -1,6 +1,6 @@
 """The single networks of Table 1 in Lee and Lee (arXiv 2408.02307), for 32x32 images.
 
-Every conv has a bias: the table's parameter counts come out only with them.
+The paper does not spell out biases and shortcut norms. Those here give the table's parameter counts.
 """
 
 from collections import OrderedDict
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 class PreActBlock(nn.Module):
     """A pre-activation residual block, with the stride on its second conv as the paper has it."""
 
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, shortcut_norm: bool) -> None:
         super().__init__()
         self.bn1 = nn.BatchNorm2d(inputs)
         self.conv1 = nn.Conv2d(inputs, width, 3, padding=1)
@@ -21,10 +21,11 @@ class PreActBlock(nn.Module):
         self.conv2 = nn.Conv2d(width, width, 3, stride, padding=1)
         projects = stride != 1 or inputs != width
         self.shortcut = nn.Conv2d(inputs, width, 1, stride) if projects else nn.Identity()
+        self.shortcut_bn = nn.BatchNorm2d(width) if projects and shortcut_norm else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.conv1(torch.relu(self.bn1(x)))
-        return torch.add(self.conv2(torch.relu(self.bn2(y))), self.shortcut(x))
+        return torch.add(self.conv2(torch.relu(self.bn2(y))), self.shortcut_bn(self.shortcut(x)))
 
 
 class DenseLayer(nn.Module):
@@ -54,28 +55,33 @@ def _classifier(body: dict[str, nn.Module], width: int, num_classes: int, in_cha
 
 
 def _resnet(
-    stem: int, widths: Sequence[int], depths: Sequence[int], num_classes: int, in_chans: int
+    stem: int,
+    widths: Sequence[int],
+    depths: Sequence[int],
+    shortcut_norm: bool,
+    num_classes: int,
+    in_chans: int,
 ) -> nn.Module:
     body: dict[str, nn.Module] = {"conv1": nn.Conv2d(in_chans, stem, 3, padding=1)}
     inputs = stem
     for stage, (width, depth) in enumerate(zip(widths, depths, strict=True), start=1):
-        first = PreActBlock(inputs, width, 1 if stage == 1 else 2)
-        rest = (PreActBlock(width, width, 1) for _ in range(depth - 1))
+        first = PreActBlock(inputs, width, 1 if stage == 1 else 2, shortcut_norm)
+        rest = (PreActBlock(width, width, 1, shortcut_norm) for _ in range(depth - 1))
         body[f"layer{stage}"] = nn.Sequential(first, *rest)
         inputs = width
     return _classifier(body, inputs, num_classes, in_chans)
 
 
 def wrn28_10(num_classes: int = 100, in_chans: int = 3) -> nn.Module:
-    return _resnet(16, (160, 320, 640), (4, 4, 4), num_classes, in_chans)
+    return _resnet(16, (160, 320, 640), (4, 4, 4), False, num_classes, in_chans)
 
 
 def resnet18(num_classes: int = 100, in_chans: int = 3) -> nn.Module:
-    return _resnet(64, (64, 128, 256, 512), (2, 2, 2, 2), num_classes, in_chans)
+    return _resnet(64, (64, 128, 256, 512), (2, 2, 2, 2), True, num_classes, in_chans)
 
 
 def resnet34(num_classes: int = 100, in_chans: int = 3) -> nn.Module:
-    return _resnet(64, (64, 128, 256, 512), (3, 4, 6, 3), num_classes, in_chans)
+    return _resnet(64, (64, 128, 256, 512), (3, 4, 6, 3), True, num_classes, in_chans)
 
 
 def densenet169(num_classes: int = 100, in_chans: int = 3) -> nn.Module:

@@ -65,11 +65,16 @@ def cost_model(
     weighted = [node for node in nodes if node in channels.macs]
     return CostModel(
         list(params.values()),
-        [Term(channels.macs[node], str(node.target) if node.op == "call_module" else None) for node in weighted],
+        [
+            Term(channels.macs[node], str(node.target) if node.op == "call_module" else None)
+            for node in weighted
+        ],
         [Term(_output_dims(node, channels)) for node in weighted],
     )
 
 
 def _output_dims(node: fx.Node, channels: Channels) -> Dims:
-    dims: Dims = channels.values[node] if node in channels.ops else (tensors_in(facts(node).value)[0].numel(),)
+    dims: Dims = (
+        channels.values[node] if node in channels.ops else (tensors_in(facts(node).value)[0].numel(),)
+    )
     return dims

@@ -56,13 +56,14 @@ class Builder:
             return self._like(old, self.fresh.draw(path, old, shape, groups), trainable=True)
 
         nodes = [cut.tail for cut in self.split.cuts]
-        programs = (branch_program(cut, self.channels, self.skeleton, choice.sizes) for cut in self.split.cuts)
+        programs = (
+            branch_program(cut, self.channels, self.skeleton, choice.sizes) for cut in self.split.cuts
+        )
         return Subnet(self._layers(nodes, choice, fill), *programs).train(self.source.training)
 
     def _source_tensor(self, path: str) -> Tensor:
-        tensor: Tensor
         try:
-            tensor = attrgetter(path)(self.source)
+            tensor: Tensor = attrgetter(path)(self.source)
         except AttributeError:
             # A constant that forward made, which the tracer stored on the skeleton.
             tensor = attrgetter(path)(self.skeleton).to(first_weight(self.source).device)
@@ -79,7 +80,9 @@ class Builder:
     def _layers(self, node_lists: list[list[fx.Node]], choice: Choice, fill: Fill) -> nn.Module:
         """Every module and tensor that the nodes use, under its path in the source."""
         root, placed = Scope(), set()
-        whole = {n: c for nodes in node_lists for n, c in kept_whole(nodes, self.channels, self.skeleton).items()}
+        whole = {
+            n: c for nodes in node_lists for n, c in kept_whole(nodes, self.channels, self.skeleton).items()
+        }
         for node in (node for nodes in node_lists for node in nodes):
             if node in whole and whole[node].path not in placed:
                 placed.add(whole[node].path)
@@ -118,7 +121,11 @@ class Builder:
             for name, tensor in list(own_tensors(inner)):
                 shape = shapes.get(name, tuple(tensor.shape))
                 setattr(inner, name, fill(f"{inner_path}.{name}", shape, getattr(inner, "groups", 1)))
-        if layer and layer.refresh and any(shape != getattr(old, name).shape for name, shape in shapes.items()):
+        if (
+            layer
+            and layer.refresh
+            and any(shape != getattr(old, name).shape for name, shape in shapes.items())
+        ):
             layer.refresh(module, old)
         result: nn.Module = module
         return result

@@ -96,7 +96,7 @@ def _count_macs(op: Op) -> int:
     args, kwargs = map_arg((op.node.args, op.node.kwargs), lambda node: facts(node).value)
     with FlopCounterMode(display=False) as counter:
         target(*args, **kwargs)  # type: ignore[operator]
-    return counter.get_total_flops() // 2
+    return int(counter.get_total_flops()) // 2
 
 
 def _fix_layers_used_otherwise(channels: Channels) -> None:

@@ -41,7 +41,9 @@ def decide(trace: Trace, channels: Channels, split: Split, options: Options, hea
         solution = solve_paper(trunk, branch, options.shared_groups, options.groups)
     else:
         budget = Cost(source.params - head.params, source.macs - head.macs)
-        solution = solve_parity(trunk, branch, options.shared_groups, options.groups, budget, options.tolerance)
+        solution = solve_parity(
+            trunk, branch, options.shared_groups, options.groups, budget, options.tolerance
+        )
 
     shared = _part(trunk, solution.trunk, options.shared_groups)
     branches = tuple(_part(branch, *pair) for pair in zip(solution.branches, options.groups, strict=True))
@@ -53,7 +55,7 @@ def decide(trace: Trace, channels: Channels, split: Split, options: Options, hea
         deviations += layer_deviations(f"branches.{index}", branch, branch_grouping, choice, groups, options)
     plan = Plan(
         split=split.name,
-        input_size=options.input_size,
+        input_size=trace.input_size,
         widths=options.widths,
         head=options.head,
         tolerance=options.tolerance,
@@ -124,8 +126,12 @@ def _require_parity(plan: Plan, channels: Channels, split: Split) -> None:
     params, macs = plan.ensemble.params / plan.source.params, plan.ensemble.macs / plan.source.macs
     if max(abs(params - 1), abs(macs - 1)) <= plan.tolerance:
         return
-    unknown = dict.fromkeys(channels.unknown[node] for node in split.eval_cut.tail if node in channels.unknown)
-    cause = f" No rule resizes {', '.join(unknown)}, so the channels there keep their width." if unknown else ""
+    unknown = dict.fromkeys(
+        channels.unknown[node] for node in split.eval_cut.tail if node in channels.unknown
+    )
+    cause = (
+        f" No rule resizes {', '.join(unknown)}, so the channels there keep their width." if unknown else ""
+    )
     raise BranchifyError(
         f"The budget cannot be met with {plan.n} branches from {plan.split}: the nearest widths give "
         f"{params:.4f}x parameters and {macs:.4f}x MACs, against a tolerance of {plan.tolerance:g}.{cause} "

@@ -30,8 +30,14 @@ def trace_deviations(trace: Trace, channels: Channels, split: Split) -> Iterator
                 yield Deviation(facts(node).path or "forward", reason)
         shared = {node.target for node in cut.trunk if node.op == "call_module"}
         for node in cut.tail:
-            if node.op == "call_module" and node.target in shared and _has_parameters(trace, str(node.target)):
-                yield Deviation(str(node.target), "used on both sides of the split, so each branch has its own")
+            if (
+                node.op == "call_module"
+                and node.target in shared
+                and _has_parameters(trace, str(node.target))
+            ):
+                yield Deviation(
+                    str(node.target), "used on both sides of the split, so each branch has its own"
+                )
         for part in (cut.trunk, cut.tail):
             whole = kept_whole(part, channels, trace.skeleton)
             for node in part:
@@ -46,7 +52,9 @@ def _has_parameters(trace: Trace, path: str) -> bool:
 
 def _unused(module: nn.Module, prefix: str, used: set[str]) -> Iterator[str]:
     """The outermost modules and parameters that no node reads."""
-    yield from (prefix + name for name, _ in module.named_parameters(recurse=False) if prefix + name not in used)
+    yield from (
+        prefix + name for name, _ in module.named_parameters(recurse=False) if prefix + name not in used
+    )
     for name, child in module.named_children():
         path = prefix + name
         if path in used or not list(child.parameters()):
@@ -60,7 +68,9 @@ def layer_deviations(
 ) -> Iterator[Deviation]:
     if groups > 1:
         for path in grouping.mixers:
-            yield Deviation(f"{part}.{path}", "left dense, because nothing else in its stage mixes the groups")
+            yield Deviation(
+                f"{part}.{path}", "left dense, because nothing else in its stage mixes the groups"
+            )
         if not grouping.grouped:
             yield Deviation(part, "has no layer that can take groups")
     for path, link in problem.connections.items():
@@ -77,5 +87,5 @@ def layer_deviations(
         is_ours = any(space in problem.stage_of for space in spaces_in(link.outputs))
         per_group = outputs // link.groups // choice.groups.get(path, 1)
         if options.widths == "parity" and is_ours and per_group % ALIGNMENTS[0]:
-            reason = f"channels per group are not a multiple of {ALIGNMENTS[0]}: too narrow for the budget to allow"
+            reason = f"channels per group are not a multiple of {ALIGNMENTS[0]}: the budget is too tight"
             yield Deviation(f"{part}.{path}", reason)

@@ -68,7 +68,11 @@ def branch_program(cut: Cut, channels: Channels, skeleton: nn.Module, sizes: Siz
     writer = _Writer(channels, skeleton, sizes)
     overwritten = {storage(tensor) for node in cut.tail for tensor in facts(node).writes}
     for index, node in enumerate(cut.crossing):
-        ref = Ref(0) if len(cut.crossing) == 1 else writer.add("call_function", "operator.getitem", (Ref(0), index))
+        ref = (
+            Ref(0)
+            if len(cut.crossing) == 1
+            else writer.add("call_function", "operator.getitem", (Ref(0), index))
+        )
         # An in-place operation must not change what the next branch reads.
         value = facts(node).value
         if any(storage(tensor) in overwritten for tensor in tensors_in(value)):

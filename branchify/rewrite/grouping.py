@@ -30,7 +30,9 @@ def choose_grouped(
     just_mixed = False
     for stage in stages:
         dense = _dense_layers(stage, split, channels)
-        able = {n: link for n, link in dense.items() if n is not classifier and _has_grouped_form(n, skeleton)}
+        able = {
+            n: link for n, link in dense.items() if n is not classifier and _has_grouped_form(n, skeleton)
+        }
         chosen = [node for node, link in able.items() if link.kernel > 1 and (link.overlaps or not pointwise)]
         if pointwise and _weights(able, chosen) < LEAST_SPATIAL_SHARE * _weights(dense, list(dense)):
             chosen = _alternate(stage, dense, able, split.pooled)
@@ -64,16 +66,20 @@ def _weights(links: dict[fx.Node, Connection], nodes: list[fx.Node]) -> int:
 
 
 def _alternate(
-    stage: StageNodes, dense: dict[fx.Node, Connection], able: dict[fx.Node, Connection], pooled: frozenset[fx.Node]
+    stage: StageNodes,
+    dense: dict[fx.Node, Connection],
+    able: dict[fx.Node, Connection],
+    pooled: frozenset[fx.Node],
 ) -> list[fx.Node]:
     """Group each layer whose input is mixed: an inverted block's expansion, but not its projection."""
     chosen = []
-    unmixed: set[fx.Node] = set()
+    # Of the paths that meet in a node, the one through the most layers decides whether it is mixed.
+    state: dict[fx.Node, tuple[int, bool]] = {}
     for node in stage.nodes:
-        reads_unmixed = not unmixed.isdisjoint(node.all_input_nodes)
-        if node in able and not reads_unmixed:
-            chosen.append(node)
-            unmixed.add(node)
-        elif node not in dense and reads_unmixed and node not in pooled:
-            unmixed.add(node)
+        depth, unmixed = max((state[n] for n in node.all_input_nodes if n in state), default=(0, False))
+        if node in dense:
+            depth, unmixed = depth + 1, node in able and not unmixed
+            chosen += [node] * unmixed
+        if node not in pooled:
+            state[node] = depth, unmixed
     return chosen

@@ -32,7 +32,9 @@ def fit_to(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     result = tensor.detach()
     for axis, length in enumerate(shape):
         if length != result.shape[axis]:
-            result = result.index_select(axis, torch.arange(length, device=result.device) % result.shape[axis])
+            result = result.index_select(
+                axis, torch.arange(length, device=result.device) % result.shape[axis]
+            )
     return result.clone()
 
 
@@ -63,7 +65,9 @@ class FreshWeights:
         module, reference = self._references[path]
         values = reference.detach().to("cpu", torch.float32)
         if not values.isfinite().all():
-            raise BranchifyError(f"{path} holds NaN or infinity, so it shows no way to initialise. Reload it.")
+            raise BranchifyError(
+                f"{path} holds NaN or infinity, so it shows no way to initialise. Reload it."
+            )
         if _is_constant(values):
             return torch.full(shape, reference.flatten()[0].item(), dtype=old.dtype, device="cpu")
         mean, spread = values.mean().item(), values.std().item()

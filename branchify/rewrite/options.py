@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from itertools import islice
 
 from branchify.errors import BranchifyError
-from branchify.limits import MAX_BRANCHES, MAX_GROUPS, check_count, check_sequence
+from branchify.limits import (
+    MAX_BRANCHES,
+    MAX_GROUPS,
+    InputSize,
+    check_count,
+    check_input_size,
+    check_sequence,
+    check_tolerance,
+)
 
 WIDTHS = ("parity", "paper")
 HEADS = ("mean", "linear", "attention")
@@ -14,20 +22,52 @@ INITS = ("fresh",)
 @dataclass(frozen=True)
 class Options:
     groups: tuple[int, ...]
+    split: str | None
     shared_groups: int
-    input_size: tuple[int, int, int]
+    input_size: InputSize | None
     widths: str
     tolerance: float
     head: str
+    seed: int | None
 
 
-def check_groups(n: object, groups: object) -> tuple[int, ...]:
+def check_options(
+    n: object = None,
+    groups: object = None,
+    split: object = None,
+    shared_groups: object = 1,
+    input_size: object = None,
+    widths: object = WIDTHS[0],
+    tolerance: object = 0,
+    init: object = INITS[0],
+    head: object = HEADS[0],
+    seed: object = None,
+) -> Options:
+    """Needs no model, so that a command can refuse its flags before it builds one."""
+    if not isinstance(split, str | None):
+        raise BranchifyError(f"split must be a module path such as 'layer3'; got {type(split).__name__}.")
+    _check_choice("init", init, INITS)
+    return Options(
+        groups=_check_groups(n, groups),
+        split=split,
+        shared_groups=check_count("shared_groups", shared_groups, MAX_GROUPS),
+        input_size=None if input_size is None else check_input_size(input_size),
+        widths=_check_choice("widths", widths, WIDTHS),
+        tolerance=check_tolerance(tolerance),
+        head=_check_choice("head", head, HEADS),
+        seed=None if seed is None else check_count("seed", seed, 2**64 - 1, least=0),
+    )
+
+
+def _check_groups(n: object, groups: object) -> tuple[int, ...]:
     count = None if n is None else check_count("n", n, MAX_BRANCHES)
     if groups is None:
         return tuple(range(1, (count or 3) + 1))
     given = list(islice(check_sequence("groups", groups, "(1, 2, 3)"), MAX_BRANCHES + 1))
     if not 1 <= len(given) <= MAX_BRANCHES:
-        raise BranchifyError(f"groups must have one entry for each branch, and from 1 to {MAX_BRANCHES} in all.")
+        raise BranchifyError(
+            f"groups must have one entry for each branch, and from 1 to {MAX_BRANCHES} in all."
+        )
     if count not in (None, len(given)):
         raise BranchifyError(
             f"n={n} and groups={tuple(given)} disagree: give one group count for each of the {n} branches, "
@@ -36,7 +76,7 @@ def check_groups(n: object, groups: object) -> tuple[int, ...]:
     return tuple(check_count("Each entry of groups", entry, MAX_GROUPS) for entry in given)
 
 
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise BranchifyError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}.")
     return value

@@ -33,7 +33,8 @@ def relax(model: Quadratic, source: Array, start: Array, target: Array, movable:
     """Real-valued widths near `start` that meet the target, by damped Gauss-Newton on their logarithms.
 
     Each step is the smallest that meets both budgets, with a width's change weighted by its share of the
-    cost. Widths that cost mostly parameters therefore move one way, and those that cost mostly MACs the other.
+    cost. Widths that cost mostly parameters therefore move one way, and those that cost mostly MACs
+    the other.
     """
     widths = start.astype(float)
     for _ in range(30):
@@ -45,7 +46,9 @@ def relax(model: Quadratic, source: Array, start: Array, target: Array, movable:
         directions = shares / np.maximum(shares.sum(0), 1e-12)
         step = np.linalg.solve(shares @ directions.T + 0.01 * np.eye(2), gap) @ directions
         step *= 0.3 / max(np.abs(step).max(initial=0), 0.3)
-        widths = np.where(movable, np.clip(widths * np.exp(step), NARROWEST * source, WIDEST * source), widths)
+        widths = np.where(
+            movable, np.clip(widths * np.exp(step), NARROWEST * source, WIDEST * source), widths
+        )
     return widths
 
 

@@ -152,13 +152,17 @@ def _quadratic(problem: Problem, choice: Choice) -> Quadratic:
     def vector(dim: Dim) -> Array:
         result = np.zeros(len(column) + 1)
         for space, times in runs(dim):
-            result[column.get(space, -1)] += times * (1 if space in column else choice.sizes.get(space, space.size))
+            result[column.get(space, -1)] += times * (
+                1 if space in column else choice.sizes.get(space, space.size)
+            )
         return result
 
     def form(terms: list[Term]) -> Array:
         left, right = np.zeros((2, len(terms), len(one)))
         for row, term in enumerate(terms):
-            varying = [i for i, dim in enumerate(term.factors) if any(s in column for s in spaces_in(dim))][:2]
+            varying = [i for i, dim in enumerate(term.factors) if any(s in column for s in spaces_in(dim))][
+                :2
+            ]
             scale = prod(size_of(dim, choice.sizes) for i, dim in enumerate(term.factors) if i not in varying)
             first, second, *_ = *(vector(term.factors[i]) for i in varying), one, one
             left[row], right[row] = first * scale / choice.groups.get(term.layer or "", 1), second

@@ -111,7 +111,9 @@ def _stages(shape: Outline, starts: list[int], split_name: str) -> list[StageNod
     names = {0: "stem"} | {start: shape.name_at(start) or "" for start in starts}
     last_on_map = shape.on_feature_maps()[-1]
     if after := [position for position in shape.weighted if position > last_on_map]:
-        on_maps = (i for i in range(last_on_map, after[0]) if shape.strides.get(shape.nodes[i], POOLED) != POOLED)
+        on_maps = (
+            i for i in range(last_on_map, after[0]) if shape.strides.get(shape.nodes[i], POOLED) != POOLED
+        )
         names[max(on_maps) + 1] = "classifier"
     cut_at = shape.starts[split_name]
     names[cut_at] = split_name

@@ -113,7 +113,7 @@ def _first_at_its_stride(shape: Outline, position: int, earlier: list[int]) -> i
 
 
 def _block_boundary(shape: Outline, previous: int, reduction: int, following: int) -> int | None:
-    """The start of the largest module that holds this reduction alone, or its end if it only leads up to it."""
+    """The start of the largest module with this reduction alone, or its end if no layer follows in it."""
     first = last = reduction
     for path in enclosing(shape.nodes[reduction]):
         first = last = reduction

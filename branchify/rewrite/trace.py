@@ -24,6 +24,7 @@ class Trace:
     skeleton: nn.Module
     eval_graph: fx.Graph
     train_graph: fx.Graph
+    input_size: InputSize
     classes: int
 
     @property
@@ -37,7 +38,7 @@ def trace(model: nn.Module, input_size: InputSize) -> Trace:
     for module in skeleton.modules():
         _register_plain_tensors(module)
     eval_graph, train_graph = (_trace_mode(skeleton, input_size, training) for training in (False, True))
-    return Trace(skeleton, eval_graph, train_graph, facts(logits_node(eval_graph)).value.shape[1])
+    return Trace(skeleton, eval_graph, train_graph, input_size, facts(logits_node(eval_graph)).value.shape[1])
 
 
 def logits_node(graph: fx.Graph) -> fx.Node:

@@ -96,7 +96,7 @@ class ValueProxy(fx.Proxy):
         return int(_length(self))
 
     def __iter__(self) -> Iterator[fx.Proxy]:
-        return (operator.getitem(self, index) for index in range(len(self)))  # type: ignore[call-overload]
+        return (operator.getitem(self, index) for index in range(len(self)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})

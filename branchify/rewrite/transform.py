@@ -8,17 +8,17 @@ import torch
 from torch import nn
 
 from branchify.ensemble import Ensemble
-from branchify.errors import BranchifyError, summarise
+from branchify.errors import BranchifyError
 from branchify.heads import head_cost, make_head
-from branchify.introspect import default_input_size, first_weight, private_copy, unwrap
-from branchify.limits import MAX_GROUPS, check_count, check_input_size, check_tolerance
+from branchify.introspect import default_input_size, first_weight, unwrap
+from branchify.rehearsal import RunFailed, rehearse
 from branchify.rewrite.build import Builder
 from branchify.rewrite.channels import analyse
 from branchify.rewrite.decide import decide
 from branchify.rewrite.initialise import FreshWeights
-from branchify.rewrite.options import HEADS, INITS, WIDTHS, Options, check_choice, check_groups
+from branchify.rewrite.options import Options, check_options
 from branchify.rewrite.split import split as split_trace
-from branchify.rewrite.trace import BATCH, trace
+from branchify.rewrite.trace import trace
 
 
 def transform(
@@ -58,30 +58,19 @@ def transform(
     source = unwrap(model)
     if isinstance(source, Ensemble):
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
-    if not isinstance(split, str | None):
-        raise BranchifyError(f"split must be a module path such as 'layer3'; got {type(split).__name__}.")
-    check_choice("init", init, INITS)
-    seed = None if seed is None else check_count("seed", seed, 2**64 - 1, least=0)
-    options = Options(
-        groups=check_groups(n, groups),
-        shared_groups=check_count("shared_groups", shared_groups, MAX_GROUPS),
-        input_size=default_input_size(source) if input_size is None else check_input_size(input_size),
-        widths=check_choice("widths", widths, WIDTHS),
-        tolerance=check_tolerance(tolerance),
-        head=check_choice("head", head, HEADS),
-    )
+    options = check_options(n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed)
     with torch.inference_mode(False), torch.random.fork_rng(devices=[], enabled=seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(seed)
-        ensemble = _rewrite(source, split, options)
+        if options.seed is not None:
+            torch.default_generator.manual_seed(options.seed)
+        ensemble = _rewrite(source, options)
         _require_that_it_runs(ensemble)
     return ensemble
 
 
-def _rewrite(source: nn.Module, split_at: str | None, options: Options) -> Ensemble:
-    traced = trace(source, options.input_size)
+def _rewrite(source: nn.Module, options: Options) -> Ensemble:
+    traced = trace(source, options.input_size or default_input_size(source))
     channels = analyse(traced)
-    split = split_trace(traced, channels, split_at)
+    split = split_trace(traced, channels, options.split)
     n, weight = len(options.groups), first_weight(source)
     decision = decide(traced, channels, split, options, head_cost(options.head, n, traced.classes))
 
@@ -102,9 +91,10 @@ def _rewrite(source: nn.Module, split_at: str | None, options: Options) -> Ensem
 
 def _require_that_it_runs(ensemble: Ensemble) -> None:
     """A subclass of a known layer can hold a width where its rule does not look."""
-    rehearsal = private_copy(ensemble, "meta").eval()
-    size = ensemble.plan.input_size
     try:
-        rehearsal(torch.empty(BATCH, *size, dtype=first_weight(ensemble).dtype, device="meta"))
-    except Exception as error:
-        raise BranchifyError(f"fail ({summarise(error)})") from error
+        rehearse(ensemble, ensemble.plan.input_size, lambda model, image: model(image))
+    except RunFailed as failure:
+        raise BranchifyError(
+            f"The ensemble does not run once resized: {failure}. That layer probably holds a channel count "
+            "in an attribute of its own; compute it from the input's shape, or split after the layer."
+        ) from failure.__cause__

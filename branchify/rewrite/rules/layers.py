@@ -119,7 +119,11 @@ def layer_norm(op: Op) -> Dims:
     normalised = dims[-len(shape) :]
     # Subclasses with their own forward often normalise axis 1.
     own_forward = type(op.module).forward not in (nn.LayerNorm.forward, nn.RMSNorm.forward)
-    if own_forward and shape == op.shape[1:2] and not (isinstance(dims[-1], Width) and shape == op.shape[-1:]):
+    if (
+        own_forward
+        and shape == op.shape[1:2]
+        and not (isinstance(dims[-1], Width) and shape == op.shape[-1:])
+    ):
         normalised = dims[1:2]
     _declare(op, dict.fromkeys(_NORM_TENSORS, normalised), {"normalized_shape": normalised})
     return dims

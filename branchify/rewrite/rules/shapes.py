@@ -69,7 +69,7 @@ def _matching_runs(before: tuple[int, ...], after: tuple[int, ...]) -> Iterator[
 
 
 def _reshaped(dims: Dims, shape: tuple[int, ...], stretchy: frozenset[int] = frozenset()) -> Dims:
-    """Where a channel axis is divided, the part that follows the width is a stretchy one, else the longest."""
+    """Of the axes that a width is divided into, a stretchy one follows it, or else the longest."""
     result: list[Dim] = list(shape)
     fix([dim for dim in dims if size_of(dim) == 1])
     for sources, targets in _matching_runs(tuple(map(size_of, dims)), shape):
@@ -135,7 +135,10 @@ def expand_as(op: Op) -> Dims:
 def expand(op: Op) -> Dims:
     lengths = op.symbolic(_listed(op, "size"))
     fix(channel_counts_in([n for n in lengths if not isinstance(n, Width)]))
-    wanted = (n if isinstance(n, Width) else 1 if n == -1 else size for n, size in zip(lengths, op.shape, strict=True))
+    wanted = (
+        n if isinstance(n, Width) else 1 if n == -1 else size
+        for n, size in zip(lengths, op.shape, strict=True)
+    )
     return tie_broadcast([op.input, tuple(wanted)], op.shape)
 
 
@@ -207,6 +210,6 @@ def _index(op: Op) -> Dims:
                 continue
             result.append(cut(dim, start, stop))
             if item != slice(None):
-                items[position] = slice(cut(dim, 0, start), cut(dim, 0, stop))  # type: ignore[call-overload]
+                items[position] = slice(cut(dim, 0, start), cut(dim, 0, stop))
                 op.rewrite(1, "index", tuple(items))
     return (*result, *dims)

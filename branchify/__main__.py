@@ -1,0 +1,3 @@
+from branchify.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Counting and comparing costs. Nothing here imports the rewrite, so it checks the solver independently."""

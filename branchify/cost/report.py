@@ -1,0 +1,95 @@
+"""The result of an audit."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich.console import RenderableType
+
+from branchify.cost import render
+from branchify.limits import InputSize
+from branchify.plan import Cost, LayerPlan, Plan
+
+
+@dataclass(frozen=True)
+class Comparison:
+    original: int
+    ensemble: int
+
+    @property
+    def ratio(self) -> float:
+        return self.ensemble / self.original
+
+
+@dataclass(frozen=True)
+class Row:
+    """One stage of one part: "source", "trunk", "branches.0" and so on, or "head"."""
+
+    stage: str
+    part: str
+    layers: tuple[LayerPlan, ...]
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class Report:
+    """Two models' costs for one image. `rows` is empty unless the second one is an Ensemble."""
+
+    params: Comparison
+    macs: Comparison
+    activation_bytes: Comparison
+    input_size: InputSize
+    tolerance: float
+    plan: Plan | None
+    rows: tuple[Row, ...]
+    bytes_per_value: int
+
+    @property
+    def params_ratio(self) -> float:
+        return self.params.ratio
+
+    @property
+    def macs_ratio(self) -> float:
+        return self.macs.ratio
+
+    @property
+    def ok(self) -> bool:
+        """Whether parameters and MACs are both within the tolerance."""
+        pairs = (self.params, self.macs)
+        return all(abs(pair.ensemble - pair.original) <= self.tolerance * pair.original for pair in pairs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `branchify audit --json` prints."""
+        totals = {"params": self.params, "macs": self.macs, "activation_bytes": self.activation_bytes}
+        return {
+            "ok": self.ok,
+            **{name: asdict(pair) | {"ratio": pair.ratio} for name, pair in totals.items()},
+            "tolerance": self.tolerance,
+            "input_size": list(self.input_size),
+            "split": self.plan and self.plan.split,
+            "groups": self.plan and list(self.plan.groups),
+            "stages": [
+                {
+                    "stage": row.stage,
+                    "part": row.part,
+                    "widths": sorted({layer.outputs for layer in row.layers}),
+                    "groups": sorted({layer.groups for layer in row.layers}),
+                    "params": row.cost.params,
+                    "macs": row.cost.macs,
+                    "activation_bytes": row.cost.activations * self.bytes_per_value,
+                }
+                for row in self.rows
+            ],
+            "deviations": [asdict(deviation) for deviation in self.plan.deviations] if self.plan else [],
+        }
+
+    def to_markdown(self) -> str:
+        return render.sheet(self).markdown()
+
+    def __rich__(self) -> RenderableType:
+        return render.sheet(self).__rich__()
+
+    def __str__(self) -> str:
+        return str(render.sheet(self))
+
+    def __repr__(self) -> str:
+        return f"Report(ok={self.ok}, params_ratio={self.params_ratio:.4f}, macs_ratio={self.macs_ratio:.4f})"

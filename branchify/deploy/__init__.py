@@ -1,0 +1,1 @@
+"""Getting a model out of this process: saving and loading."""

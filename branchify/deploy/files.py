@@ -1,0 +1,109 @@
+"""Save a model as one safetensors file, and load it again."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save as serialise
+from torch import Tensor, nn
+
+from branchify.deploy.modules import Reader, Writer
+from branchify.deploy.names import NeedsSource
+from branchify.errors import BranchifyError, summarise
+from branchify.introspect import unwrap
+
+FORMAT_VERSION = 1
+_VERSION_KEY, _MODEL_KEY = "branchify.format_version", "branchify.model"
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model's structure and weights to one safetensors file.
+
+    The file appears whole or not at all: if saving fails, an earlier file at `path` is left as it was.
+    """
+    writer, target = Writer(), _as_path(path)
+    record = writer.module(unwrap(model))
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _MODEL_KEY: json.dumps(record, separators=(",", ":"))}
+    try:
+        _write_atomically(target.resolve(), serialise(writer.tensors, metadata))
+    except OSError as error:
+        raise BranchifyError(
+            f"Cannot write {target}: {error.strerror or error}. "
+            "Give a file name in a folder that exists and has room."
+        ) from error
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    # A folder, because temporary files are private to their owner and this one should not be.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".branchify-") as folder:
+        draft = Path(folder, "draft")
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
+    """Restore what `save` wrote, on the CPU and in the mode it was saved in. No code in the file runs.
+
+    Args:
+        path: A file written by `save`.
+        model: The source model, needed only if the file holds layers or functions of your own. Its weights
+            are not used, and it is not changed.
+    """
+    source, file = None if model is None else unwrap(model), _as_path(path)
+    description, tensors = _read(file)
+    try:
+        return Reader(tensors, source).module(json.loads(description))
+    except NeedsSource as missing:
+        advice = (
+            "Pass the model it was made from" if source is None else "Pass the very model it was made from"
+        )
+        raise BranchifyError(
+            f"{file} needs {missing}, which is not in the installed torch, timm or torchvision. "
+            f"{advice}: branchify.load(path, model=source)."
+        ) from None
+    except Exception as error:
+        raise BranchifyError(
+            f"{file} has a damaged or altered description of its model ({summarise(error)}). Save it again."
+        ) from error
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BranchifyError(f"Expected the path of a file, got {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
+    if not path.is_file():
+        raise BranchifyError(f"{path} is not a file. Give the path that branchify.save wrote to.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata.get(_VERSION_KEY))
+            # Copied, so that the model does not change when the file does.
+            return metadata.get(_MODEL_KEY, ""), {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise BranchifyError(
+            f"{path} is cut short or is not a safetensors file ({summarise(error)}). "
+            "Copy it again, or write it with branchify.save."
+        ) from error
+    except OSError as error:
+        raise BranchifyError(f"Cannot read {path} ({summarise(error)}). Check its permissions.") from error
+
+
+def _check_version(path: Path, version: str | None) -> None:
+    if version is None:
+        raise BranchifyError(
+            f"{path} was not written by branchify.save: it has weights but no model. "
+            "Build the model and use its load_state_dict."
+        )
+    if version != str(FORMAT_VERSION):
+        raise BranchifyError(
+            f"{path} has format version {version!r}, and this branchify reads version {FORMAT_VERSION}. "
+            "Update your clone of branchify and install it again."
+        )
