@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-# How far a width may go from the source's, as factors.
-NARROWEST, WIDEST = 0.02, 4.0
+# The tilts that `relax` tries: the logarithm of the factor by which the most affected width moves.
+TILTS = np.linspace(-2.5, 2.5, 201)
+# Bending the source's proportions by this much, as a log, is as bad as using all the slack.
+BEND = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,41 +31,48 @@ class Quadratic:
         return np.asarray(2 * (self.forms @ np.append(widths, 1.0))[:, :-1])
 
 
-def relax(model: Quadratic, source: Array, start: Array, target: Array, movable: Array) -> Array:
-    """Real-valued widths near `start` that meet the target, by damped Gauss-Newton on their logarithms.
+def relax(model: Quadratic, start: Array, target: Array, slack: Array, movable: Array) -> Array:
+    """Real-valued widths that meet the target and keep near the proportions of `start`.
 
-    Each step is the smallest that meets both budgets, with a width's change weighted by its share of the
-    cost. Widths that cost mostly parameters therefore move one way, and those that cost mostly MACs
-    the other.
+    Two budgets need two levers: a scale for all widths, and a tilt between the widths that cost mostly
+    parameters and those that cost mostly MACs.
     """
-    widths = start.astype(float)
-    for _ in range(30):
-        cost = np.maximum(model.cost(widths), 1)
-        gap = np.log(target / cost)
-        shares = model.slopes(widths) * widths * movable / cost[:, None]
-        if np.abs(gap).max() < 1e-4:
-            break
-        directions = shares / np.maximum(shares.sum(0), 1e-12)
-        step = np.linalg.solve(shares @ directions.T + 0.01 * np.eye(2), gap) @ directions
-        step *= 0.3 / max(np.abs(step).max(initial=0), 0.3)
-        widths = np.where(
-            movable, np.clip(widths * np.exp(step), NARROWEST * source, WIDEST * source), widths
-        )
-    return widths
+    shares = model.slopes(start) * start * movable / target[:, None]
+    weight = shares.sum(0)
+    if not weight.any():
+        return start
+    leaning = (shares[0] - shares[1]) / np.maximum(weight, 1e-12)
+    leaning = np.where(weight > 0, leaning - np.average(leaning, weights=weight), 0)
+    bends = np.outer(TILTS, leaning / max(np.abs(leaning).max(), 1e-3))
+
+    # At each tilt, both costs are quadratics in the scale. Solve for errors that cancel, in units of slack.
+    scaled = np.pad(start * movable * np.exp(bends), ((0, 0), (0, 1)))
+    rest = np.append(start * ~movable, 1.0)
+    forms = model.forms / slack[:, None, None]
+    a, b = (scaled @ forms * scaled).sum(-1), 2 * forms @ rest @ scaled.T
+    c = (forms @ rest @ rest - target / slack)[:, None]
+    spare = max(-c.sum(), 1e-9)
+    scale = np.minimum(2 * spare / (b.sum(0) + np.sqrt(b.sum(0) ** 2 + 4 * a.sum(0) * spare)), 4)
+
+    error = np.abs(a * scale**2 + b * scale + c).max(0)
+    best = np.argmin(error**4 + error**2 + np.average((bends / BEND) ** 2, weights=weight, axis=1))
+    return np.where(movable, np.maximum(scale[best] * scaled[best, :-1], 1), start)
 
 
 def round_by_kind(
-    model: Quadratic, source: Array, ideal: Array, target: Array, steps: Array, kinds: Array
+    model: Quadratic, ideal: Array, target: Array, slack: Array, steps: Array, kinds: Array
 ) -> Array:
     """Round one kind of width at a time, coarsest first, and let the others make up for it."""
     widths, movable = ideal.copy(), np.ones(len(ideal), dtype=bool)
     for kind in dict.fromkeys(kinds[np.argsort(-steps / ideal, kind="stable")]):
         members = kinds == kind
+        # One width for the whole kind, unless the tilt has set a member well apart.
         typical = np.median(widths[members])
-        widths[members] = np.maximum(np.round(typical / steps[members]), 1) * steps[members]
+        wanted = np.where(np.abs(np.log(widths / typical)) < 0.15, typical, widths)
+        widths = np.where(members, np.maximum(np.round(wanted / steps), 1) * steps, widths)
         movable &= ~members
         # The last few kinds must not be bent out of shape to absorb what `refine` can spread around.
-        corrected = np.clip(relax(model, source, widths, target, movable), ideal / 1.25, ideal * 1.25)
+        corrected = np.clip(relax(model, widths, target, slack, movable), ideal / 1.25, ideal * 1.25)
         widths = np.where(movable, corrected, widths)
     return widths
 

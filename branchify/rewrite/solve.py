@@ -97,11 +97,11 @@ def _fit(problem: Problem, given: Sizes, groups: int, target: Array, slack: Arra
     spaces = list(problem.stage_of)
     model = _quadratic(problem, Choice(given, assigned))
     source = np.array([space.size for space in spaces], dtype=float)
-    slack = np.minimum(slack, 0.02 * target)
+    slack = np.minimum(slack, SHARE_TOLERANCE / 3 * target)
     if max(assigned.values(), default=1) == 1 and (np.abs(model.cost(source) - target) <= slack).all():
         return Choice(given, assigned)
 
-    ideal = relax(model, source, source, target, np.ones(len(spaces), dtype=bool))
+    ideal = relax(model, source, target, slack, np.ones(len(spaces), dtype=bool))
     # A narrow space takes the best alignment that does not force it far above its ideal size.
     ladder = [list(_steps(problem, assigned, a).values()) for a in ALIGNMENTS if a <= alignment]
     steps = np.array(ladder[-1], dtype=float)
@@ -112,7 +112,7 @@ def _fit(problem: Problem, given: Sizes, groups: int, target: Array, slack: Arra
     keys = zip(problem.stage_of.values(), source, steps, strict=True)
     kinds = np.array([labels.setdefault(key, len(labels)) for key in keys])
 
-    rounded = round_by_kind(model, source, ideal, target, steps, kinds)
+    rounded = round_by_kind(model, ideal, target, slack, steps, kinds)
     widths = refine(model, rounded, ideal, target, steps, slack)
     return Choice({**given, **dict(zip(spaces, map(int, widths), strict=True))}, assigned)
 

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import branchify
+from tests.support import SMALL, small_net
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def images():
+    return torch.randn(3, *SMALL)
+
+
+@pytest.fixture
+def ensemble():
+    return branchify.transform(small_net(), input_size=SMALL).eval()
