@@ -1,6 +1,7 @@
 """Questions about a user's model, answered without changing it."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -30,15 +31,16 @@ def unwrap(model: object) -> nn.Module:
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The parameters, buffers and plain tensor attributes of a module, without its children's."""
-    yield from module.named_parameters(recurse=False, remove_duplicate=False)
-    yield from module.named_buffers(recurse=False, remove_duplicate=False)
-    yield from ((name, value) for name, value in vars(module).items() if isinstance(value, Tensor))
+    held = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
+    return ((name, value) for name, value in held if isinstance(value, Tensor))
 
 
 def private_copy(model: M, device: torch.device | str | None = None) -> M:
     """A deep copy with no gradients. On the meta device it takes no memory, whatever the model's size."""
     memo: dict[int, object] = {}
     for path, module in model.named_modules():
+        # Every module has a dozen empty tables of hooks, on which deepcopy would spend most of its time.
+        memo |= {id(v): type(v)() for v in vars(module).values() if type(v) in (OrderedDict, set) and not v}
         for name, tensor in own_tensors(module):
             if nn.parameter.is_lazy(tensor):
                 raise BranchifyError(f"{path}.{name} is lazy and has no shape yet. Run the model once first.")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from branchify.errors import summarise
 from branchify.introspect import first_weight, private_copy
+from branchify.meta_kernels import FastMeta
 
 T = TypeVar("T")
 
@@ -52,6 +53,7 @@ def _run_on(
         copy.eval()
         stack = CallStack(copy)
         try:
-            return run(copy, torch.zeros(1, *input_size, dtype=first_weight(model).dtype, device=device))
+            with FastMeta():
+                return run(copy, torch.zeros(1, *input_size, dtype=first_weight(model).dtype, device=device))
         except Exception as error:
             raise RunFailed(f"{stack.current or 'forward'} raised {summarise(error)}") from error

@@ -1,5 +1,6 @@
 """The trunk or a branch: layers under their names in the source, and a program that calls them."""
 
+import copy
 import keyword
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -56,13 +57,20 @@ class Subnet(nn.Module):
         self._run_train = _as_function(self._train_program, self) if self._train_program else self._run_eval
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()
         del state["_run_eval"], state["_run_train"]
         return state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._generate_code()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Subnet":
+        # Programs never change, so a copy shares them and their code.
+        memo |= {id(program): program for program in (self._eval_program, self._train_program)}
+        twin = memo[id(self)] = Subnet.__new__(Subnet)
+        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
+        return twin
 
 
 def _as_function(program: Program, owner: nn.Module) -> Callable[[nn.Module, Any], Any]:

@@ -90,7 +90,8 @@ def _import_factory(module: str, name: str) -> Callable[..., nn.Module]:
         factory: Callable[..., nn.Module] = attrgetter(name)(importlib.import_module(module))
     except Exception as error:
         raise BranchifyError(
-            f"Cannot import {name!r} from {module!r} ({summarise(error)}).{did_you_mean(module, _CATALOGUES)} "
+            f"Cannot import {name!r} from {module!r} ({summarise(error)})."
+            f"{did_you_mean(module, _CATALOGUES)} "
             "Write package.module:factory, or put timm:, torchvision: or paper: before a name."
         ) from error
     if not callable(factory) or isinstance(factory, nn.Module):

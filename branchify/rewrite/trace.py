@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from branchify.errors import BranchifyError, summarise
 from branchify.introspect import first_weight, format_size, private_copy
 from branchify.limits import InputSize
+from branchify.meta_kernels import FastMeta
 from branchify.operations import expect
 from branchify.rewrite.rules import is_leaf
 from branchify.rewrite.tracer import DataDependent, DoesNotRun, ValueTracer, facts, tensors_in
@@ -82,7 +83,8 @@ def _trace_mode(skeleton: nn.Module, input_size: InputSize, training: bool) -> f
     tracer = ValueTracer(example, is_leaf)
     random_before = _random_state()
     try:
-        graph = tracer.trace(skeleton)
+        with FastMeta():
+            graph = tracer.trace(skeleton)
         _keep_logits(graph, training)
     except DoesNotRun as failure:
         raise BranchifyError(

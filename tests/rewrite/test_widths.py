@@ -1,5 +1,7 @@
 """Whatever sizes the solver picks, the constraints hold."""
 
+from itertools import pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,7 +11,7 @@ from branchify.rewrite.widths import cut, divide, equal_part, fix, join, new_wid
 @st.composite
 def concatenation(draw, total):
     bounds = sorted({0, total, *draw(st.lists(st.integers(1, total), max_size=3))})
-    return join([new_width(stop - start) for start, stop in zip(bounds, bounds[1:], strict=False)])
+    return join([new_width(stop - start) for start, stop in pairwise(bounds)])
 
 
 def resized(data, dims):
