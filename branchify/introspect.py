@@ -35,6 +35,12 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, value) for name, value in held if isinstance(value, Tensor))
 
 
+def tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those of its children too, by their paths."""
+    for path, inner in module.named_modules():
+        yield from ((f"{path}.{name}".lstrip("."), tensor) for name, tensor in own_tensors(inner))
+
+
 def private_copy(model: M, device: torch.device | str | None = None) -> M:
     """A deep copy with no gradients. On the meta device it takes no memory, whatever the model's size."""
     memo: dict[int, object] = {}

@@ -8,9 +8,9 @@ from torch import fx, nn
 
 from branchify.plan import Cost
 from branchify.rewrite.channels import Channels
+from branchify.rewrite.facts import facts, tensors_in
 from branchify.rewrite.rules.registry import Dims
 from branchify.rewrite.trace import BATCH
-from branchify.rewrite.tracer import facts, tensors_in
 from branchify.rewrite.widths import Sizes, size_of
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from branchify.introspect import first_weight, own_tensors, private_copy
+from branchify.introspect import first_weight, private_copy, tensors_of
 from branchify.layers import GroupedLinear, Scope
 from branchify.rewrite.budget import Choice
 from branchify.rewrite.channels import Channels
@@ -19,8 +19,8 @@ from branchify.rewrite.trace import Trace
 from branchify.rewrite.whole_modules import kept_whole
 from branchify.subnet import Subnet
 
-# The values for a tensor, given its path in the source, its new shape and its layer's groups.
-Fill = Callable[[str, tuple[int, ...], int], Tensor]
+# The values for a tensor, given its path and value in the source, its new shape and its layer's groups.
+Fill = Callable[[str, Tensor, tuple[int, ...], int], Tensor]
 
 
 class Builder:
@@ -33,8 +33,7 @@ class Builder:
     def trunk(self, choice: Choice, regrouped: bool) -> Subnet:
         tied: dict[Tensor, Tensor] = {}
 
-        def fill(path: str, shape: tuple[int, ...], groups: int) -> Tensor:
-            old = self._source_tensor(path)
+        def fill(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
             if regrouped and old.shape != shape:
                 return self._like(old, self.fresh.draw(path, old, shape, groups), trainable=True)
             if old not in tied:
@@ -51,8 +50,7 @@ class Builder:
         return trunk
 
     def branch(self, choice: Choice) -> Subnet:
-        def fill(path: str, shape: tuple[int, ...], groups: int) -> Tensor:
-            old = self._source_tensor(path)
+        def fill(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
             return self._like(old, self.fresh.draw(path, old, shape, groups), trainable=True)
 
         nodes = [cut.tail for cut in self.split.cuts]
@@ -94,13 +92,12 @@ class Builder:
             if node.op == "call_module":
                 _place(root, path, self._module(path, choice, fill))
             elif path.rpartition(".")[0] not in placed - {call.path for call in whole.values()}:
-                tensor = fill(path, resolve(self.channels.tensors[path], choice.sizes), 1)
-                _place(root, path, tensor, self._is_persistent(path))
+                shape = resolve(self.channels.tensors[path], choice.sizes)
+                _place(root, path, fill(path, self._source_tensor(path), shape, 1), self._is_persistent(path))
         return root
 
     def _is_persistent(self, path: str) -> bool:
-        parent, _, name = path.rpartition(".")
-        owner = self.skeleton.get_submodule(parent)
+        owner, name = _owner(self.skeleton, path)
         return name in owner._buffers and name not in owner._non_persistent_buffers_set
 
     def _module(self, path: str, choice: Choice, fill: Fill) -> nn.Module:
@@ -109,7 +106,7 @@ class Builder:
         module: Any = private_copy(old, "meta")
         shapes = dict(resolve(dict(layer.tensors), choice.sizes)) if layer else {}
         for name, value in layer.attributes.items() if layer else ():
-            setattr(module, name, resolve(value, choice.sizes))
+            setattr(*_owner(module, name), resolve(value, choice.sizes))
         if groups > 1:
             outputs, inputs, *kernel = shapes["weight"]
             shapes["weight"] = (outputs, inputs // groups, *kernel)
@@ -117,18 +114,22 @@ class Builder:
                 with torch.device("meta"):
                     module = GroupedLinear(inputs, outputs, groups, module.bias is not None)
             module.groups = groups
-        for inner_path, inner in module.named_modules(prefix=path):
-            for name, tensor in list(own_tensors(inner)):
-                shape = shapes.get(name, tuple(tensor.shape))
-                setattr(inner, name, fill(f"{inner_path}.{name}", shape, getattr(inner, "groups", 1)))
-        if (
-            layer
-            and layer.refresh
-            and any(shape != getattr(old, name).shape for name, shape in shapes.items())
-        ):
+        for name, tensor in tensors_of(old):
+            owner, attribute = _owner(module, name)
+            if layer and len(shapes[name]) != tensor.ndim:
+                unflattened = tensor.detach().view(resolve(layer.tensors[name], {}))
+                tensor = nn.Parameter(unflattened, tensor.requires_grad)
+            shape = shapes.get(name, tuple(tensor.shape))
+            setattr(owner, attribute, fill(f"{path}.{name}", tensor, shape, getattr(owner, "groups", 1)))
+        if layer and layer.refresh and any(shapes[name] != tensor.shape for name, tensor in tensors_of(old)):
             layer.refresh(module, old)
         result: nn.Module = module
         return result
+
+
+def _owner(module: nn.Module, path: str) -> tuple[nn.Module, str]:
+    parent, _, name = path.rpartition(".")
+    return module.get_submodule(parent), name
 
 
 def _place(root: nn.Module, path: str, item: nn.Module | Tensor, persistent: bool = True) -> None:

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate, map_arg
-from torch.utils.flop_counter import FlopCounterMode
+from torch.fx.node import map_aggregate
 
+from branchify.rewrite.facts import facts, module_of, tensors_in
 from branchify.rewrite.rules import find_rule
 from branchify.rewrite.rules.pointwise import channel_counts_in
-from branchify.rewrite.rules.registry import Dims, Layer, Op, Unsupported, operation_name
+from branchify.rewrite.rules.registry import Dims, Layer, Op, Unsupported
+from branchify.rewrite.split import Split
 from branchify.rewrite.trace import Trace, logits_node
-from branchify.rewrite.tracer import facts, tensors_in
 from branchify.rewrite.widths import fix, new_width, tie
 
 
@@ -25,17 +25,18 @@ class Channels:
     unknown: dict[fx.Node, str] = field(default_factory=dict)  # what kept a width, by name
 
 
-def analyse(trace: Trace) -> Channels:
+def analyse(trace: Trace, split: Split) -> Channels:
     channels = Channels()
-    for graph in trace.graphs:
-        for node in graph.nodes:
-            if node.op == "placeholder":
-                channels.values[node] = tuple(facts(node).value.shape)
-            elif node.op == "get_attr":
-                channels.values[node] = _read_tensor(node, channels)
-            elif node.op != "output":
-                module = trace.skeleton.get_submodule(str(node.target)) if node.op == "call_module" else None
-                channels.values[node] = _apply_rule(node, module, channels)
+    for graph, cut in zip(trace.graphs, split.cuts, strict=True):
+        for nodes, shared in ((cut.trunk, []), (cut.tail, cut.crossing)):
+            for node in nodes:
+                if node.op == "placeholder":
+                    channels.values[node] = tuple(facts(node).value.shape)
+                elif node.op == "get_attr":
+                    channels.values[node] = _read_tensor(node, channels)
+                elif node.op != "output":
+                    op = Op(node, module_of(node, trace.skeleton), channels.values, shared)
+                    channels.values[node] = _apply_rule(op, channels)
         fix(channels.values[logits_node(graph)])
     _fix_layers_used_otherwise(channels)
     return channels
@@ -50,16 +51,15 @@ def _read_tensor(node: fx.Node, channels: Channels) -> Dims:
     return channels.tensors[path]
 
 
-def _apply_rule(node: fx.Node, module: nn.Module | None, channels: Channels) -> Any:
-    op = Op(node, module, channels.values)
-    name = operation_name(node) if module is None else type(module).__name__
+def _apply_rule(op: Op, channels: Channels) -> Any:
+    node = op.node
     try:
-        apply = find_rule(name if module is None else module)
+        apply = find_rule(node if op.module is None else op.module)
         if apply is None:
             raise Unsupported
         value = apply(op)
     except Unsupported:
-        return _keep_widths(op, name, channels)
+        return _keep_widths(op, channels)
     channels.ops[node] = op
     if op.mac_factors:
         channels.macs[node] = op.mac_factors
@@ -79,24 +79,14 @@ def _record_layer(path: str, layer: Layer, channels: Channels) -> None:
             tie(first.connection.inputs, layer.connection.inputs)
 
 
-def _keep_widths(op: Op, name: str, channels: Channels) -> Any:
+def _keep_widths(op: Op, channels: Channels) -> Any:
     touched = channel_counts_in(op.symbolic(op.node.all_input_nodes))
     fix(touched)
     if touched or (op.module is not None and op.module.state_dict()):
-        channels.unknown[op.node] = name
-    if tensors_in(op.result) and (macs := _count_macs(op)):
+        channels.unknown[op.node] = op.name
+    if tensors_in(op.result) and (macs := op.measure_macs()):
         channels.macs[op.node] = (macs,)
     return map_aggregate(op.result, lambda item: tuple(item.shape) if isinstance(item, Tensor) else item)
-
-
-def _count_macs(op: Op) -> int:
-    target = op.node.target if op.module is None else op.module.forward
-    if op.node.op == "call_method" or operation_name(op.node).endswith("()"):
-        return 0
-    args, kwargs = map_arg((op.node.args, op.node.kwargs), lambda node: facts(node).value)
-    with FlopCounterMode(display=False) as counter:
-        target(*args, **kwargs)  # type: ignore[operator]
-    return int(counter.get_total_flops()) // 2
 
 
 def _fix_layers_used_otherwise(channels: Channels) -> None:
@@ -105,6 +95,7 @@ def _fix_layers_used_otherwise(channels: Channels) -> None:
         owner = channels.layers.get(path.rpartition(".")[0])
         if owner:
             fix([dims, *owner.tensors.values()])
-    for node in channels.unknown:
-        if node.op == "call_module" and node.target in channels.layers:
-            fix(list(channels.layers[str(node.target)].tensors.values()))
+    unknown = tuple(f"{node.target}." for node in channels.unknown if node.op == "call_module")
+    for path, layer in channels.layers.items():
+        if f"{path}.".startswith(unknown):
+            fix(list(layer.tensors.values()))

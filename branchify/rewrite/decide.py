@@ -83,7 +83,7 @@ def _problem(trace: Trace, channels: Channels, split: Split, grouped: list[str],
     # A space belongs to the stage that first makes it, so the trunk's stay the trunk's inside a branch.
     first_stage: dict[Space, int] = {}
     for index, stage in enumerate(split.stages):
-        for space in spaces_in([link.outputs for _, link in _connections(stage.nodes, channels)]):
+        for space in spaces_in([channels.values[node] for node in stage.nodes if node in channels.macs]):
             first_stage.setdefault(space, index)
     in_trunk = set(spaces_in([channels.values[node] for cut in split.cuts for node in cut.trunk]))
     stage_of = {
@@ -130,7 +130,10 @@ def _require_parity(plan: Plan, channels: Channels, split: Split) -> None:
         channels.unknown[node] for node in split.eval_cut.tail if node in channels.unknown
     )
     cause = (
-        f" No rule resizes {', '.join(unknown)}, so the channels there keep their width." if unknown else ""
+        f" No rule resizes {', '.join(unknown)}, so the channels there keep their width; "
+        "branchify.register_rule adds one."
+        if unknown
+        else ""
     )
     raise BranchifyError(
         f"The budget cannot be met with {plan.n} branches from {plan.split}: the nearest widths give "

@@ -8,12 +8,12 @@ from branchify.operations import expect
 from branchify.plan import Deviation
 from branchify.rewrite.budget import Choice
 from branchify.rewrite.channels import Channels
+from branchify.rewrite.facts import facts
 from branchify.rewrite.grouping import Grouping
 from branchify.rewrite.options import Options
 from branchify.rewrite.solve import ALIGNMENTS, Problem
 from branchify.rewrite.split import Split
 from branchify.rewrite.trace import Trace
-from branchify.rewrite.tracer import facts
 from branchify.rewrite.whole_modules import kept_whole
 from branchify.rewrite.widths import Width, size_of, spaces_in
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from timm.layers import CondConv2d
 from torch import fx, nn
 
 from branchify.rewrite.channels import Channels
@@ -58,7 +59,7 @@ def _dense_layers(stage: StageNodes, split: Split, channels: Channels) -> dict[f
 def _has_grouped_form(node: fx.Node, skeleton: nn.Module) -> bool:
     module = skeleton.get_submodule(str(node.target))
     # A Linear subclass may do more than a GroupedLinear would in its place.
-    return isinstance(module, nn.Conv2d) or type(module) is nn.Linear
+    return isinstance(module, nn.Conv2d | CondConv2d) or type(module) is nn.Linear
 
 
 def _weights(links: dict[fx.Node, Connection], nodes: list[fx.Node]) -> int:

@@ -64,6 +64,8 @@ class FreshWeights:
             return fit_to(old, shape)
         module, reference = self._references[path]
         values = reference.detach().to("cpu", torch.float32)
+        if values.numel() == old.numel():
+            values = values.reshape(old.shape)  # as its rule describes it, if it is stored flat
         if not values.isfinite().all():
             raise BranchifyError(
                 f"{path} holds NaN or infinity, so it shows no way to initialise. Reload it."

@@ -6,10 +6,9 @@ from itertools import pairwise
 from torch import Tensor, fx, nn
 
 from branchify.errors import BranchifyError, did_you_mean
-from branchify.rewrite.channels import Channels
+from branchify.rewrite.facts import facts
 from branchify.rewrite.stages import POOLED, Outline, enclosing, outline, stage_starts
 from branchify.rewrite.trace import Trace, no_classifier
-from branchify.rewrite.tracer import facts
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ class Split:
         return self.eval_cut, self.train_cut
 
 
-def split(trace: Trace, channels: Channels, requested: str | None) -> Split:
-    shape = outline(trace.eval_graph, trace.skeleton, channels)
+def split(trace: Trace, requested: str | None) -> Split:
+    shape = outline(trace.eval_graph, trace.skeleton)
     _require_classifier(shape, trace.skeleton)
     starts = stage_starts(shape, trace.skeleton)
     valid = {path: i for path, i in shape.starts.items() if shape.weighted[0] < i <= shape.weighted[-1]}

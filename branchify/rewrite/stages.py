@@ -5,11 +5,11 @@ from math import inf, log2
 
 from torch import Tensor, fx, nn
 
-from branchify.rewrite.channels import Channels
+from branchify.rewrite.facts import facts, module_of, tensors_in
 from branchify.rewrite.rules.registry import operation_name
-from branchify.rewrite.tracer import facts, tensors_in
 
 POOLED = inf  # the stride of a tensor that describes the whole image
+_PRODUCTS = ("conv2d", "linear", "matmul", "mm", "bmm", "einsum")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def enclosing(node: fx.Node) -> list[str]:
     return [".".join(names[:depth]) for depth in range(1, len(names) + 1)]
 
 
-def outline(graph: fx.Graph, skeleton: nn.Module, channels: Channels) -> Outline:
+def outline(graph: fx.Graph, skeleton: nn.Module) -> Outline:
     nodes = list(graph.nodes)
     strides: dict[fx.Node, float] = {nodes[0]: 1}
     starts: dict[str, int] = {}
@@ -44,18 +44,16 @@ def outline(graph: fx.Graph, skeleton: nn.Module, channels: Channels) -> Outline
         sources = [source for source in node.all_input_nodes if source in strides]
         if sources and tensors_in(facts(node).value):
             finest = min(sources, key=strides.__getitem__)
-            strides[node] = strides[finest] * _shrinkage(node, finest, _module(node, skeleton))
-    weighted = [position for position, node in enumerate(nodes) if _is_weighted(node, skeleton, channels)]
+            strides[node] = strides[finest] * _shrinkage(node, finest, module_of(node, skeleton))
+    weighted = [position for position, node in enumerate(nodes) if _is_weighted(node, skeleton)]
     return Outline(nodes, strides, weighted, starts)
 
 
-def _module(node: fx.Node, skeleton: nn.Module) -> nn.Module | None:
-    return skeleton.get_submodule(str(node.target)) if node.op == "call_module" else None
-
-
-def _is_weighted(node: fx.Node, skeleton: nn.Module, channels: Channels) -> bool:
-    module = _module(node, skeleton)
-    return node in channels.macs and (module is None or any(True for _ in module.parameters()))
+def _is_weighted(node: fx.Node, skeleton: nn.Module) -> bool:
+    module = module_of(node, skeleton)
+    if module is None:
+        return node.op.startswith("call") and operation_name(node) in _PRODUCTS
+    return not isinstance(module, nn.LayerNorm) and any(p.ndim > 1 for p in module.parameters())
 
 
 def _shrinkage(node: fx.Node, source: fx.Node, module: nn.Module | None) -> float:
@@ -97,7 +95,7 @@ def stage_starts(shape: Outline, skeleton: nn.Module) -> list[int]:
     for position in shape.on_feature_maps():
         node = shape.nodes[position]
         # A dilated stage stands in for a strided one.
-        dilation = _largest(getattr(_module(node, skeleton), "dilation", 1))
+        dilation = _largest(getattr(module_of(node, skeleton), "dilation", 1))
         if (level := shape.strides[node] * dilation) > coarsest:
             coarsest = level
             reductions.append(position if dilation > 1 else _first_at_its_stride(shape, position, reductions))

@@ -9,10 +9,11 @@ from torch import Tensor, fx, nn
 from branchify.errors import BranchifyError, summarise
 from branchify.introspect import first_weight, format_size, private_copy
 from branchify.limits import InputSize
-from branchify.meta_kernels import FastMeta
 from branchify.operations import expect
+from branchify.rewrite.facts import DoesNotRun, facts, tensors_in
+from branchify.rewrite.proxy import DataDependent
 from branchify.rewrite.rules import is_leaf
-from branchify.rewrite.tracer import DataDependent, DoesNotRun, ValueTracer, facts, tensors_in
+from branchify.rewrite.tracer import HiddenGradient, ValueTracer
 
 # More than one, so that the batch axis never passes for a broadcast one and norms can train.
 BATCH = 2
@@ -38,7 +39,14 @@ def trace(model: nn.Module, input_size: InputSize) -> Trace:
     skeleton = private_copy(model, "meta")
     for module in skeleton.modules():
         _register_plain_tensors(module)
-    eval_graph, train_graph = (_trace_mode(skeleton, input_size, training) for training in (False, True))
+    opaque: set[nn.Module] = set()
+    # A module that proves opaque in one mode must be so in both.
+    while True:
+        eval_graph = _trace_mode(skeleton, input_size, opaque, training=False)
+        opaque_in_eval = len(opaque)
+        train_graph = _trace_mode(skeleton, input_size, opaque, training=True)
+        if len(opaque) == opaque_in_eval:
+            break
     return Trace(skeleton, eval_graph, train_graph, input_size, facts(logits_node(eval_graph)).value.shape[1])
 
 
@@ -77,14 +85,15 @@ def _register_plain_tensors(module: nn.Module) -> None:
             module.register_buffer(name, value, persistent=False)
 
 
-def _trace_mode(skeleton: nn.Module, input_size: InputSize, training: bool) -> fx.Graph:
+def _trace_mode(
+    skeleton: nn.Module, input_size: InputSize, opaque: set[nn.Module], training: bool
+) -> fx.Graph:
     skeleton.train(training)
     example = torch.empty(BATCH, *input_size, dtype=first_weight(skeleton).dtype, device="meta")
-    tracer = ValueTracer(example, is_leaf)
+    tracer = ValueTracer(example, is_leaf, opaque)
     random_before = _random_state()
     try:
-        with FastMeta():
-            graph = tracer.trace(skeleton)
+        graph = tracer.trace(skeleton)
         _keep_logits(graph, training)
     except DoesNotRun as failure:
         raise BranchifyError(
@@ -96,6 +105,12 @@ def _trace_mode(skeleton: nn.Module, input_size: InputSize, training: bool) -> f
             f"{_running(tracer)} has data-dependent control flow: Python code reads a tensor's values, "
             "which a trace cannot follow. Use torch.where, or move that code into a function decorated "
             "with torch.fx.wrap."
+        ) from error
+    except HiddenGradient as error:
+        raise BranchifyError(
+            f"{type(skeleton).__name__}.forward uses torch.no_grad or an autograd.Function, whose effect on "
+            "gradients a trace would lose. Freeze layers with requires_grad_(False), or move that code into "
+            "a small module of its own."
         ) from error
     except BranchifyError:
         raise

@@ -69,8 +69,8 @@ def transform(
 
 def _rewrite(source: nn.Module, options: Options) -> Ensemble:
     traced = trace(source, options.input_size or default_input_size(source))
-    channels = analyse(traced)
-    split = split_trace(traced, channels, options.split)
+    split = split_trace(traced, options.split)
+    channels = analyse(traced, split)
     n, weight = len(options.groups), first_weight(source)
     decision = decide(traced, channels, split, options, head_cost(options.head, n, traced.classes))
 
@@ -96,5 +96,5 @@ def _require_that_it_runs(ensemble: Ensemble) -> None:
     except RunFailed as failure:
         raise BranchifyError(
             f"The ensemble does not run once resized: {failure}. That layer probably holds a channel count "
-            "in an attribute of its own; compute it from the input's shape, or split after the layer."
+            "in an attribute of its own: name it with branchify.register_rule, or split after the layer."
         ) from failure.__cause__

@@ -4,7 +4,7 @@ from torch import fx, nn
 
 from branchify.operations import expect
 from branchify.rewrite.channels import Channels
-from branchify.rewrite.tracer import Call, facts
+from branchify.rewrite.facts import Call, facts
 
 
 def kept_whole(nodes: list[fx.Node], channels: Channels, skeleton: nn.Module) -> dict[fx.Node, Call]:

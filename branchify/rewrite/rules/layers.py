@@ -11,7 +11,7 @@ from branchify.introspect import own_tensors
 from branchify.layers import GroupedLinear
 from branchify.rewrite.rules.pointwise import unchanged_or_fixed
 from branchify.rewrite.rules.registry import Connection, Dims, Layer, Op, Unsupported, rule
-from branchify.rewrite.widths import Dim, Width, divide, new_width, repeat, size_of
+from branchify.rewrite.widths import Dim, Width, divide, fix, new_width, repeat, size_of
 
 _NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
@@ -31,11 +31,15 @@ def _declare(op: Op, tensors: dict[str, Dims], attributes: dict[str, Any], **res
     op.layer = Layer(known, held, **rest)
 
 
-def _grouped(inputs: Dim, outputs: int, groups: int) -> tuple[Dim, Dim, Dim]:
+def _grouped(op: Op, inputs: Dim, outputs: int, groups: int) -> tuple[Dim, Dim, Dim]:
     """The output width, group count and inputs per group of a layer that is grouped in the source."""
     per_group = size_of(inputs) // groups
     if groups == 1:
         return new_width(outputs), 1, inputs
+    if outputs > size_of(inputs) and op.comes_from_trunk(inputs):
+        # No branch can change the trunk's width, but each can widen it by less.
+        fix(inputs)
+        return repeat(new_width(outputs // groups), groups), groups, per_group
     if per_group <= 8 * groups:
         # Many narrow groups, as in a depthwise conv: keep their size and vary their number.
         count = divide(inputs, per_group)
@@ -51,13 +55,12 @@ def conv(op: Op) -> Dims:
         raise Unsupported
     if (size_of(inputs), op.shape[1]) != (module.in_channels, module.out_channels):
         raise Unsupported
-    outputs, groups, per_group = _grouped(inputs, module.out_channels, module.groups)
-    overlaps = any(size > stride for size, stride in zip(kernel, module.stride, strict=True) if size > 1)
+    outputs, groups, per_group = _grouped(op, inputs, module.out_channels, module.groups)
     _declare(
         op,
         {"weight": (outputs, per_group, *kernel), "bias": (outputs,), "gain": (outputs, 1, 1, 1)},
         {"in_channels": inputs, "out_channels": outputs, "groups": groups},
-        connection=Connection(inputs, outputs, groups, prod(kernel), overlaps),
+        connection=Connection(inputs, outputs, groups, prod(kernel), _overlaps(module)),
         refresh=_rescale_standardised_weights,
     )
     op.mac_factors = (outputs, per_group, op.shape[0], *op.shape[2:], *kernel)
@@ -65,9 +68,37 @@ def conv(op: Op) -> Dims:
     return batch, outputs, *unchanged_or_fixed(tuple(space), op.shape[2:])
 
 
+def _overlaps(conv: Any) -> bool:
+    return any(size > stride for size, stride in zip(conv.kernel_size, conv.stride, strict=True))
+
+
 def _rescale_standardised_weights(new: Any, old: Any) -> None:
     if isinstance(new, timm_layers.ScaledStdConv2d | timm_layers.ScaledStdConv2dSame):
         new.scale = old.scale * (old.weight[0].numel() / new.weight[0].numel()) ** 0.5
+
+
+@rule(timm_layers.CondConv2d)
+def conditional_conv(op: Op) -> Dims:
+    """Each image is convolved with its own mixture of the experts' kernels, which are stored flat."""
+    module, kernel, experts = op.module, op.module.kernel_size, op.module.num_experts
+    batch, inputs, *space = op.input
+    fix([space, op.dims(op.arg(1, "routing_weights"))])
+    if module.bias is not None:
+        raise Unsupported
+    outputs, groups, per_group = _grouped(op, inputs, module.out_channels, module.groups)
+    op.layer = Layer(
+        {"weight": (repeat(outputs, experts), per_group, *kernel)},
+        {"in_channels": inputs, "out_channels": outputs, "groups": groups},
+        Connection(inputs, outputs, groups, prod(kernel), _overlaps(module)),
+        _flatten_experts,
+    )
+    op.mac_factors = (outputs, per_group, op.shape[0], prod(op.shape[2:]) + experts, *kernel)
+    return batch, outputs, *op.shape[2:]
+
+
+def _flatten_experts(new: Any, _: Any) -> None:
+    new.weight_shape = (new.out_channels, *new.weight.shape[1:])
+    new.weight.data = new.weight.data.reshape(new.num_experts, -1)
 
 
 @rule(nn.Linear, GroupedLinear)
@@ -75,7 +106,7 @@ def linear(op: Op) -> Dims:
     *leading, inputs = op.input
     if op.shape != (*map(size_of, leading), op.module.out_features):
         raise Unsupported
-    outputs, groups, per_group = _grouped(inputs, op.module.out_features, getattr(op.module, "groups", 1))
+    outputs, groups, per_group = _grouped(op, inputs, op.module.out_features, getattr(op.module, "groups", 1))
     _declare(
         op,
         {"weight": (outputs, per_group), "bias": (outputs,)},

@@ -128,19 +128,6 @@ def reduce(op: Op) -> Any:
     return result if isinstance(op.result, Tensor) else (result, result)
 
 
-@rule("layer_norm rms_norm")
-def functional_layer_norm(op: Op) -> Dims:
-    normalised = op.input[-len(op.concrete(op.arg(1, "normalized_shape"))) :]
-    op.rewrite(1, "normalized_shape", _keep_dynamic_lengths(op, op.arg(1, "normalized_shape"), normalised))
-    return broadcast(op)  # type: ignore[no-any-return]
-
-
-def _keep_dynamic_lengths(op: Op, given: Any, dims: Dims) -> Any:
-    if not isinstance(given, tuple | list):
-        return given
-    return tuple(dim if isinstance(dim, Width) else length for dim, length in zip(dims, given, strict=True))
-
-
 @rule("cat concat concatenate")
 def concatenate(op: Op) -> Dims:
     operands: list[Dims] = list(op.symbolic(op.arg(0, "tensors")))
@@ -160,14 +147,3 @@ def stack(op: Op) -> Dims:
 
 def _without(dims: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
     return dims[:axis] + dims[axis + 1 :]
-
-
-@rule("matmul bmm mm")
-def matmul(op: Op) -> Dims:
-    left, right = op.input, op.dims(op.arg(1, "other"))
-    if min(len(left), len(right)) < 2:
-        raise Unsupported
-    tie(left[-1], right[-2])
-    result = *tie_broadcast([left[:-2], right[:-2]], op.shape[:-2]), left[-2], right[-1]
-    op.mac_factors = (*result, left[-1])
-    return result

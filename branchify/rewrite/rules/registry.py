@@ -1,15 +1,17 @@
 """What a rule is given, what it may record, and how it is found."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from branchify.operations import function_names
-from branchify.rewrite.tracer import facts
-from branchify.rewrite.widths import Dim, Width
+from branchify.rewrite.facts import evaluate, facts
+from branchify.rewrite.widths import Dim, Width, spaces_in
 
 Dims = tuple[Dim, ...]
 
@@ -40,7 +42,8 @@ class Connection:
 class Layer:
     """How to resize a module: the shapes of its tensors and the attributes that hold widths.
 
-    `refresh(new, old)` recomputes any other state that depends on them.
+    `refresh(new, old)` recomputes any other state that depends on them. A tensor that is stored flat is
+    described, and built, in its full shape; `refresh` flattens it.
     """
 
     tensors: Mapping[str, Dims]
@@ -56,8 +59,10 @@ class Op:
     `Dim` or `Derived` for a number, a tuple of these for a tuple.
     """
 
-    def __init__(self, node: fx.Node, module: Any, known: Mapping[fx.Node, Any]) -> None:
-        self.node, self.module, self._known = node, module, known
+    def __init__(
+        self, node: fx.Node, module: Any, known: Mapping[fx.Node, Any], shared: list[fx.Node]
+    ) -> None:
+        self.node, self.module, self._known, self._shared = node, module, known, shared
         self.args, self.kwargs = list(node.args), dict(node.kwargs)
         self.rewritten = False
         self.dropped = False
@@ -77,6 +82,24 @@ class Op:
     @property
     def input(self) -> Dims:
         return self.dims(self.arg(0, "input"))
+
+    @property
+    def name(self) -> str:
+        return operation_name(self.node) if self.module is None else type(self.module).__name__
+
+    @property
+    def place(self) -> str:
+        return f"{self.name} at {facts(self.node).path or 'forward'}"
+
+    def comes_from_trunk(self, dim: Dim) -> bool:
+        """Whether a branch's node reads channels that were all made before the split."""
+        return bool(self._shared) and set(spaces_in(dim)) <= set(spaces_in(self.symbolic(self._shared)))
+
+    def measure_macs(self) -> int:
+        """At the source's widths, for the traced batch."""
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            evaluate(self.node, self.module)
+        return int(counter.get_total_flops()) // 2
 
     def arg(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -105,11 +128,11 @@ class Op:
 
 
 Rule = Callable[[Op], Any]
-_RULES: dict[type | str, Rule] = {}
+_RULES: dict[Hashable, Rule] = {}
 
 
-def rule(*keys: type | str) -> Callable[[Rule], Rule]:
-    """Register a rule for module classes and their subclasses, and for space-separated operation names."""
+def rule(*keys: Hashable) -> Callable[[Rule], Rule]:
+    """Register a rule for module classes and their subclasses, functions, and space-separated names."""
 
     def register(function: Rule) -> Rule:
         for key in keys:
@@ -128,9 +151,9 @@ def operation_name(node: fx.Node) -> str:
     return name.rpartition(".")[2].removesuffix("_")
 
 
-def find_rule(key: nn.Module | str) -> Rule | None:
-    candidates = [key] if isinstance(key, str) else type(key).__mro__
-    return next((_RULES[candidate] for candidate in candidates if candidate in _RULES), None)
+def find_rule(item: nn.Module | fx.Node) -> Rule | None:
+    keys = type(item).__mro__ if isinstance(item, nn.Module) else (item.target, operation_name(item))
+    return next((_RULES[key] for key in keys if key in _RULES), None)
 
 
 def is_leaf(module: nn.Module) -> bool:

@@ -171,6 +171,13 @@ def split(op: Op) -> tuple[Dims, ...]:
     return tuple((*dims[:axis], part, *dims[axis + 1 :]) for part in parts)
 
 
+@rule("unbind")
+def unbind(op: Op) -> tuple[Dims, ...]:
+    dims = list(op.input)
+    fix(dims.pop(op.concrete(op.arg(1, "dim", 0))))
+    return (tuple(dims),) * len(op.result)
+
+
 @rule("getitem")
 def getitem(op: Op) -> Any:
     container, index = op.args

@@ -1,0 +1,33 @@
+"""Result files: JSON that says where it was measured, with one result a line so that diffs stay readable."""
+
+import json
+import os
+import platform
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+Row = dict[str, Any]
+
+
+def environment(*packages: str) -> dict[str, Any]:
+    commit = subprocess.run(["git", "describe", "--always"], capture_output=True, text=True, cwd=RESULTS)
+    return {
+        "commit": commit.stdout.strip(),
+        "hardware": f"{os.cpu_count()} {platform.machine()} cores",
+        "python": platform.python_version(),
+        **{name: version(name) for name in ("torch", "torchvision", "timm", *packages)},
+    }
+
+
+def write(path: Path, about: dict[str, Any], rows: list[Row]) -> None:
+    lines = ",\n".join(map(json.dumps, rows))
+    draft = path.with_suffix(".draft")
+    draft.write_text(f'{{"environment": {json.dumps(about)}, "results": [\n{lines}\n]}}\n')
+    draft.replace(path)
+
+
+def read(path: Path) -> list[Row]:
+    return json.loads(path.read_text())["results"]

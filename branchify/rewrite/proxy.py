@@ -1,0 +1,100 @@
+"""The stand-in that a forward receives for each tensor and size while it is traced."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, fx
+
+from branchify.operations import expect
+from branchify.rewrite.facts import DoesNotRun, facts
+
+
+class DataDependent(Exception):
+    """Python code needs the contents of a tensor."""
+
+
+class ValueProxy(fx.Proxy):
+    """A proxy that can answer the questions Python asks about shapes."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = facts(self.node).value
+        if name.startswith("__") or isinstance(value, DoesNotRun):
+            return super().__getattr__(name)
+        found = getattr(value, name)
+        if name in ("ndim", "dim", "ndimension"):
+            return found
+        if callable(found):
+            return super().__getattr__(name)
+        return self.tracer.create_proxy("call_function", getattr, (self, name), {})
+
+    def __bool__(self) -> bool:
+        value = facts(self.node).value
+        if isinstance(value, tuple | list):
+            return bool(value)
+        condition = self if isinstance(value, bool) else operator.ne(self, 0)
+        return bool(_settle(condition))
+
+    def __index__(self) -> int:
+        return operator.index(_settle(self))
+
+    def __int__(self) -> int:
+        return int(_settle(self))
+
+    def __float__(self) -> float:
+        return float(_settle(self))
+
+    def __len__(self) -> int:
+        return int(length(self))
+
+    def __iter__(self) -> Iterator[fx.Proxy]:
+        return (operator.getitem(self, index) for index in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
+
+    def _augment(self, in_place: Callable[..., Any], plain: Callable[..., Any], other: Any) -> fx.Proxy:
+        # fx would turn `x += y` into `x + y`, which other names for x never see.
+        function = in_place if isinstance(facts(self.node).value, Tensor) else plain
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+    def __iadd__(self, other: Any) -> fx.Proxy:
+        return self._augment(operator.iadd, operator.add, other)
+
+    def __isub__(self, other: Any) -> fx.Proxy:
+        return self._augment(operator.isub, operator.sub, other)
+
+    def __imul__(self, other: Any) -> fx.Proxy:
+        return self._augment(operator.imul, operator.mul, other)
+
+    def __itruediv__(self, other: Any) -> fx.Proxy:
+        return self._augment(operator.itruediv, operator.truediv, other)
+
+
+def length(item: Any) -> Any:
+    if not isinstance(item, ValueProxy):
+        return len(item)
+    value = facts(item.node).value
+    if isinstance(value, DoesNotRun):
+        raise value
+    return item.size(0) if isinstance(value, Tensor) else len(value)
+
+
+def is_instance(item: Any, kinds: Any) -> bool:
+    return isinstance(facts(item.node).value if isinstance(item, ValueProxy) else item, kinds)
+
+
+def _settle(proxy: fx.Proxy) -> Any:
+    """The value of a size that Python needs now, with a node that checks it on later runs."""
+    value = facts(proxy.node).value
+    if isinstance(value, DoesNotRun):
+        raise value
+    if isinstance(value, Tensor):
+        raise DataDependent
+    guard = proxy.tracer.create_proxy("call_function", expect, (proxy, value, ""), {}).node
+    guard.update_arg(
+        2,
+        f"{facts(guard).path or 'The model'} decides what to do from the size or type of its input, "
+        "and this input differs from the traced one. Transform again with this input_size.",
+    )
+    return value
