@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-zoo lint
 
 demo: .venv/installed
 	$(BIN)/branchify audit resnet50
 
 test: .venv/installed
 	$(BIN)/pytest
+
+test-zoo: .venv/installed
+	$(BIN)/pytest -m zoo
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,6 +12,15 @@ from rich.progress import track
 import branchify
 from benchmarks import catalogue, record
 
+RESULTS = record.RESULTS / "zoo.json"
+
+
+def smallest_of_each_family(kind: str) -> list[str]:
+    """Among the models that the recorded sweep branched, in each library."""
+    working = [row for row in record.read(RESULTS) if row["kind"] == kind and "split" in row]
+    by_size = sorted(working, key=lambda row: -row["params"])
+    return sorted({(row["model"].split(":")[0], row["family"]): row["model"] for row in by_size}.values())
+
 
 def measure(spec: str) -> record.Row:
     torch.set_num_threads(1)
@@ -45,7 +54,7 @@ def measure(spec: str) -> record.Row:
     return row
 
 
-def main(pattern: str = "*", out: Path = record.RESULTS / "zoo.json", jobs: int = 1) -> None:
+def main(pattern: str = "*", out: Path = RESULTS, jobs: int = 1) -> None:
     """Transform and audit each model that matches the pattern, such as 'timm:resnet*', without weights."""
     rows = {row["model"]: row for row in record.read(out)} if out.exists() else {}
     pending = [spec for spec in catalogue.list_specs() if fnmatch(spec, pattern) and spec not in rows]

@@ -16,6 +16,9 @@ _IN_PLACE = {getattr(aten, f"{name}_") for name in _ELEMENTWISE.split() if name 
 class FastMeta(TorchDispatchMode):
     """Answers only where the result plainly looks like the first argument. torch checks all the rest."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = func.overloadpacket
         if not kwargs and args and _is_plain(args[0]):

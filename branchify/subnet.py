@@ -57,19 +57,19 @@ class Subnet(nn.Module):
         self._run_train = _as_function(self._train_program, self) if self._train_program else self._run_eval
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_run_eval"], state["_run_train"]
         return state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._generate_code()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Subnet":
         # Programs never change, so a copy shares them and their code.
         memo |= {id(program): program for program in (self._eval_program, self._train_program)}
         twin = memo[id(self)] = Subnet.__new__(Subnet)
-        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
+        vars(twin).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
         return twin
 
 

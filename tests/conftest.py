@@ -1,11 +1,14 @@
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 import branchify
 from tests.support import SMALL, small_net
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# No shrinking: it takes minutes when each example is a network.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 

@@ -2,20 +2,15 @@
 
 from collections import OrderedDict
 
-import timm
+import pytest
 import torch
-import torchvision
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import branchify
+
 SMALL = (3, 32, 32)
-
-
-def build(spec, **options):
-    library, _, name = spec.rpartition(":")
-    if library == "torchvision":
-        return torchvision.models.get_model(name, **options)
-    return timm.create_model(name, **options)
 
 
 def conv_block(inputs, outputs, stride=1):
@@ -56,7 +51,7 @@ def params_of(model):
 
 
 def macs_of(model, size):
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model.eval()(torch.zeros(1, *size))
     return counter.get_total_flops() // 2
 
@@ -76,6 +71,43 @@ def copy_weights(source, ensemble):
     for part in (ensemble.trunk, *ensemble.branches):
         part.load_state_dict({name: weights[name] for name in part.state_dict()})
     return ensemble
+
+
+def assert_rebuilt_faithfully(source, size):
+    """With one branch and the source's weights, both modes give the source's outputs."""
+    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=size))
+    images = torch.randn(2, *size)
+    for training in (False, True):
+        outputs = []
+        for model in (source, rebuilt):
+            torch.manual_seed(1)
+            with torch.no_grad():
+                outputs.append(model.train(training)(images))
+        assert torch.equal(*outputs)
+
+
+def assert_every_parameter_gets_a_gradient(ensemble, images):
+    ensemble.zero_grad()
+    ensemble.train()(images, members=True).square().mean().backward()
+    assert [name for name, p in ensemble.named_parameters() if p.grad is None or p.grad.isnan().any()] == []
+
+
+def assert_survives_saving(ensemble, images, folder, source=None):
+    path = folder / "ensemble.safetensors"
+    branchify.save(ensemble.eval(), path)
+    loaded = branchify.load(path, model=source)
+    path.unlink()
+    with torch.no_grad():
+        assert torch.equal(loaded(images, members=True), ensemble(images, members=True))
+    assert loaded.plan == ensemble.plan
+
+
+def assert_parity(source, ensemble, size, tolerance=0.02):
+    """By torch's own counter, which also confirms the plan's figures."""
+    params, macs = params_of(ensemble), macs_of(ensemble, size)
+    assert params == pytest.approx(params_of(source), rel=tolerance)
+    assert macs == pytest.approx(macs_of(source, size), rel=tolerance)
+    assert (ensemble.plan.ensemble.params, ensemble.plan.ensemble.macs) == (params, macs)
 
 
 def same_weights(first, second):

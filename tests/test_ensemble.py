@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import branchify
+from benchmarks.catalogue import build
 from branchify.layers import GroupedLinear
-from tests.support import SMALL, Apply, build, small_net
+from tests.support import SMALL, Apply, small_net
 
 DEVICES = [
     "cpu",

@@ -65,10 +65,12 @@ class ValueTracer(fx.Tracer):
         call = Call(self.path_of_module(m), (*args, *kwargs.values()))
         callers, node_count, is_leaf = self.calls, len(self.graph.nodes), self.is_leaf_module(m, call.path)
         self.calls = [*callers, call]
-        if not is_leaf:
-            self._show_values_to_builtins(m)
         try:
-            call.result = super().call_module(m, forward, args, kwargs)
+            if is_leaf:
+                call.result = self.create_proxy("call_module", call.path, args, kwargs)
+            else:
+                self._show_values_to_builtins(m)
+                call.result = forward(*args, **kwargs)
         except (DataDependent, DoesNotRun):
             raise
         except Exception:

@@ -6,7 +6,7 @@ constraint is recorded by redefining a space in terms of others, which leaves th
 independent: any positive size for each gives a network that runs.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -111,7 +111,9 @@ def tie(first: Dim, second: Dim) -> None:
     if not isinstance(first, Width) or not isinstance(second, Width):
         fix((first, second))
         return
-    left, right = deque(first.parts), deque(second.parts)
+    # What both sides hold is equal already. Matching it by position would tie a width to its own rotation.
+    ours, theirs = _counts(first), _counts(second)
+    left, right = deque(_without(first, ours & theirs)), deque(_without(second, ours & theirs))
     while left and right:
         a, b = _next_run(left), _next_run(right)
         if _length(a) > _length(b):
@@ -148,6 +150,21 @@ def divide(dim: Dim, divisor: int) -> Dim:
             return equal_part(dim, divisor)
         _define(space, [(Space(space.size // factor), factor)])
     return Width(tuple((space, count // divisor) for space, count in dim.runs()))
+
+
+def _counts(width: Width) -> Counter[Space]:
+    counts: Counter[Space] = Counter()
+    for space, count in width.runs():
+        counts[space] += count
+    return counts
+
+
+def _without(width: Width, removed: Counter[Space]) -> Iterator[Run]:
+    for space, count in width.runs():
+        taken = min(count, removed[space])
+        removed[space] -= taken
+        if count > taken:
+            yield space, count - taken
 
 
 def _length(run: Run) -> int:

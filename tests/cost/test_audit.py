@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import branchify
+from benchmarks.catalogue import build
 from branchify import BranchifyError
 from branchify.cost import count
-from tests.support import SMALL, Apply, build, macs_of, params_of, same_weights, small_net
+from tests.support import SMALL, Apply, macs_of, params_of, same_weights, small_net
 
 
 class OwnConv(nn.Conv2d):

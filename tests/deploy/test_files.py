@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import branchify
+from benchmarks.catalogue import build
 from branchify import BranchifyError
 from branchify.models.paper import NETWORKS
-from tests.support import SMALL, build, same_weights, small_net
+from tests.support import SMALL, same_weights, small_net
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

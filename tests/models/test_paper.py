@@ -4,8 +4,9 @@ import pytest
 from ptflops import get_model_complexity_info
 
 import branchify
+from benchmarks.catalogue import build
 from branchify.models.paper import NETWORKS
-from tests.support import build, params_of
+from tests.support import params_of
 
 NO_FUNCTIONS = {"count_functional": False}
 

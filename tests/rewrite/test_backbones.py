@@ -6,7 +6,16 @@ import torch
 from torch import nn
 
 import branchify
-from tests.support import build, copy_weights, macs_of, params_of, randomise_scales, same_weights
+from benchmarks.catalogue import build
+from tests.support import (
+    assert_every_parameter_gets_a_gradient,
+    assert_parity,
+    assert_survives_saving,
+    copy_weights,
+    params_of,
+    randomise_scales,
+    same_weights,
+)
 
 # Each with the module that starts its last two stages.
 BACKBONES = {
@@ -33,11 +42,6 @@ BACKBONES = {
     "torchvision:mobilenet_v3_large": "features.7",
     "torchvision:efficientnet_b0": "features.4",
     "torchvision:convnext_tiny": "features.4",
-    # Literal slices, shuffles, several tensors at the split, and standardised convs.
-    "dpn48b": "features.conv4_1",
-    "torchvision:shufflenet_v2_x0_5": "stage3",
-    "hrnet_w18_small": "transition2",
-    "nf_regnet_b0": "stages.2",
 }
 SIZE = (3, 224, 224)
 
@@ -66,10 +70,7 @@ def test_one_branch_with_copied_weights_is_the_source(source):
 
 
 def test_costs_match_and_branches_share_them_equally(spec, source, branched):
-    params, macs = params_of(branched), macs_of(branched, SIZE)
-    assert params == pytest.approx(params_of(source), rel=0.02)
-    assert macs == pytest.approx(macs_of(source, SIZE), rel=0.02)
-    assert (branched.plan.ensemble.params, branched.plan.ensemble.macs) == (params, macs)
+    assert_parity(source, branched, SIZE)
     assert branched.plan.split == BACKBONES[spec]
     for shares in ([params_of(b) for b in branched.branches], [b.cost.macs for b in branched.plan.branches]):
         assert shares == pytest.approx([sum(shares) / 3] * 3, rel=0.1)
@@ -97,25 +98,16 @@ def test_channels_per_group_are_multiples_of_eight_or_reported(branched):
     odd = {path for path, per_group in convs.items() if per_group % 8} - reported
     trunk_widths = {layer.outputs for layer in branched.plan.trunk.layers} | {1000}
     assert {path for path in odd if branched.get_submodule(path).out_channels not in trunk_widths} == set()
-    assert len(reported) <= len(convs) / 10
+    # These budgets are loose enough for all but layers with under 8 channels a group.
+    assert {path for path in reported if branched.get_submodule(path).weight.shape[0] >= 24} == set()
 
 
 def test_every_parameter_gets_a_gradient(branched):
-    members = branched.train()(torch.randn(2, 3, 64, 64), members=True)
-    members.square().mean().backward()
-    assert members.shape == (3, 2, 1000)
-    assert [name for name, p in branched.named_parameters() if p.grad is None or p.grad.isnan().any()] == []
-    branched.zero_grad()
+    assert_every_parameter_gets_a_gradient(branched, torch.randn(2, 3, 64, 64))
 
 
 def test_save_and_load_give_the_same_logits(branched, tmp_path):
-    branchify.save(branched.eval(), tmp_path / "model.safetensors")
-    loaded = branchify.load(tmp_path / "model.safetensors")
-    (tmp_path / "model.safetensors").unlink()
-    images = torch.randn(1, 3, 64, 64)
-    with torch.no_grad():
-        assert torch.equal(loaded(images, members=True), branched(images, members=True))
-    assert loaded.plan == branched.plan
+    assert_survives_saving(branched, torch.randn(1, 3, 64, 64), tmp_path)
 
 
 def test_pretrained_resnet18_keeps_its_trunk_and_starts_its_branches_as_timm_would():

@@ -11,14 +11,16 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import branchify
+from benchmarks.catalogue import build
 from branchify import BranchifyError
 from tests.support import (
     SMALL,
     Apply,
-    build,
+    assert_every_parameter_gets_a_gradient,
+    assert_parity,
+    assert_rebuilt_faithfully,
+    assert_survives_saving,
     copy_weights,
-    macs_of,
-    params_of,
     randomise_scales,
     small_net,
 )
@@ -52,6 +54,22 @@ def noisy_when_training(block, x):
     if block.training:
         x = x + torch.randn_like(x)
     return F.dropout(x, 0.5, block.training)
+
+
+def learned(*shape):
+    return nn.Parameter(torch.randn(shape))
+
+
+def self_attention(block, x):
+    batch, _, height, width = x.shape
+    tokens = block.qkv(x).view(batch, 3, 2, 24, -1).transpose(-1, -2)
+    return (
+        F.scaled_dot_product_attention(*tokens.unbind(1)).transpose(-1, -2).reshape(batch, 48, height, width)
+    )
+
+
+def routed(block, x):
+    return block.conv(x, block.router(x.mean((2, 3))).sigmoid())
 
 
 class LenAndIsinstance(nn.Module):
@@ -91,19 +109,30 @@ BLOCKS = {
     "response norm": lambda: GlobalResponseNorm(48, channels_last=False),
     "evo norm": lambda: layers.EvoNorm2dS0(48, groups=4),
     "split attention": lambda: layers.SplitAttn(48, radix=2),
+    "conditional conv": lambda: Apply(routed, conv=layers.CondConv2d(48, 48), router=nn.Linear(48, 4)),
+    "functional conv": lambda: Apply(
+        lambda b, x: F.conv2d(x, b.kernel, b.shift, padding=1),
+        kernel=learned(48, 48, 3, 3),
+        shift=learned(48),
+    ),
+    "functional depthwise conv": lambda: Apply(
+        lambda b, x: F.conv2d(x, b.kernel, None, 1, 1, 1, 48), kernel=learned(48, 1, 3, 3)
+    ),
+    "functional linear": lambda: Apply(
+        lambda b, x: F.linear(x.transpose(1, 3), F.normalize(b.matrix)).transpose(1, 3),
+        matrix=learned(48, 48),
+    ),
+    "functional group norm": lambda: Apply(lambda b, x: F.group_norm(x, 3, b.scale), scale=learned(48)),
+    "functional instance norm": lambda: Apply(
+        lambda b, x: F.instance_norm(x, weight=b.scale), scale=learned(48)
+    ),
+    "self-attention": lambda: Apply(self_attention, qkv=nn.Conv2d(48, 144, 1)),
 }
 
 
 @pytest.mark.parametrize("kind", BLOCKS)
-@pytest.mark.parametrize("training", [False, True])
-def test_rebuilt_network_is_the_source(kind, training, images):
-    source = randomise_scales(small_net(BLOCKS[kind]())).train(training)
-    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=SMALL))
-    outputs = []
-    for model in (source, rebuilt):
-        torch.manual_seed(1)
-        outputs.append(model(images))
-    assert torch.equal(*outputs)
+def test_rebuilt_network_is_the_source(kind):
+    assert_rebuilt_faithfully(randomise_scales(small_net(BLOCKS[kind]())), SMALL)
 
 
 @pytest.mark.parametrize("kind", BLOCKS)
@@ -111,12 +140,9 @@ def test_block_is_resized_trained_and_saved(kind, images, tmp_path):
     source = small_net(BLOCKS[kind]())
     ensemble = branchify.transform(source, input_size=SMALL)
     assert ensemble.branches[0].stage3[0][0].in_channels < 48
-    assert params_of(ensemble) == pytest.approx(params_of(source), rel=0.02)
-    assert macs_of(ensemble, SMALL) == pytest.approx(macs_of(source, SMALL), rel=0.02)
-    ensemble.train()(images, members=True).sum().backward()
-    assert all(parameter.grad is not None for parameter in ensemble.parameters())
-    branchify.save(ensemble.eval(), tmp_path / "m")
-    assert torch.equal(branchify.load(tmp_path / "m")(images), ensemble(images))
+    assert_parity(source, ensemble, SMALL)
+    assert_every_parameter_gets_a_gradient(ensemble, images)
+    assert_survives_saving(ensemble, images, tmp_path)
 
 
 def test_literal_size_in_view_before_a_linear_layer(images):
@@ -143,6 +169,27 @@ def test_unknown_operation_keeps_its_width_and_is_reported(block, name, images):
     assert f"middle: no rule resizes this {name}" in str(ensemble.plan)
     assert branchify.audit(source, ensemble).ok
     assert ensemble(images).isfinite().all()
+
+
+def test_attention_with_a_literal_scale_keeps_the_width_it_was_computed_from():
+    def attend(block, x):
+        query, key = block.query(x).flatten(2), block.key(x).flatten(2)
+        return (x.flatten(2) @ (query.transpose(1, 2) @ key * 16**-0.5).softmax(1)).view_as(x)
+
+    source = small_net(
+        Apply(attend, query=nn.Conv2d(48, 16, 1), key=nn.Conv2d(48, 16, 1)), widths=(24, 48, 384)
+    )
+    ensemble = branchify.transform(source, input_size=SMALL, tolerance=0.1)
+    assert [branch.middle.query.out_channels for branch in ensemble.branches] == [16] * 3
+    assert ensemble.branches[0].middle.query.in_channels < 48
+
+
+def test_depth_multiplier_on_the_trunk_shrinks_in_the_branches():
+    widen = nn.Sequential(nn.Conv2d(48, 192, 3, padding=1, groups=48), nn.Conv2d(192, 48, 1))
+    ensemble = branchify.transform(small_net(widen), split="middle", input_size=SMALL)
+    first = ensemble.branches[0].middle[0]
+    assert first.groups == first.in_channels == 48
+    assert first.out_channels in (48, 96, 144)
 
 
 def test_a_branch_cannot_overwrite_what_the_next_one_reads(images):

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import branchify
-from tests.support import SMALL, build, conv_block, randomise_scales, small_net
+from benchmarks.catalogue import build
+from tests.support import SMALL, conv_block, randomise_scales, small_net
 
 
 def one_conv_stages():

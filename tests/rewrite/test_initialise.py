@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 import branchify
+from benchmarks.catalogue import build
 from branchify import BranchifyError
-from tests.support import SMALL, build, randomise_scales, same_weights, small_net
+from tests.support import SMALL, randomise_scales, same_weights, small_net
 
 
 def std(layer):

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import branchify
+from benchmarks.catalogue import build
 from branchify import BranchifyError
-from tests.support import SMALL, build, macs_of, params_of, randomise_scales, same_weights, small_net
+from tests.support import SMALL, macs_of, params_of, randomise_scales, same_weights, small_net
 
 
 @pytest.fixture(scope="module")

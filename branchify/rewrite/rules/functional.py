@@ -5,7 +5,7 @@ from torch import Tensor
 from branchify.rewrite.facts import facts
 from branchify.rewrite.rules.pointwise import channel_counts_in, tie_broadcast
 from branchify.rewrite.rules.registry import Dims, Op, Unsupported, rule
-from branchify.rewrite.widths import Dim, Width, divide, fix, size_of, tie
+from branchify.rewrite.widths import Dim, Width, divide, fix, join, size_of, tie
 
 
 def _tie_vectors(op: Op, channels: Dim, first_position: int, *names: str) -> None:
@@ -83,3 +83,18 @@ def matmul(op: Op) -> Dims:
     result = *tie_broadcast([left[:-2], right[:-2]], op.shape[:-2]), left[-2], right[-1]
     op.mac_factors = (*result, left[-1])
     return result
+
+
+@rule("scaled_dot_product_attention")
+def attention(op: Op) -> Dims:
+    query, key, value = (op.dims(op.arg(i, name)) for i, name in enumerate(("query", "key", "value")))
+    if op.kwargs.get("enable_gqa"):
+        raise Unsupported
+    mask = op.symbolic(op.arg(3, "attn_mask"))
+    fix([query[-2], key[-2], value[-2], mask])
+    tie(query[-1], key[-1])
+    if op.kwargs.get("scale") is not None:
+        fix(query[-1])
+    heads = tie_broadcast([dims[:-2] for dims in (query, key, value, mask or ())], op.shape[:-2])
+    op.mac_factors = (*heads, query[-2], key[-2], join([query[-1], value[-1]]))
+    return *heads, query[-2], value[-1]

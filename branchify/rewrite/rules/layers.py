@@ -63,9 +63,10 @@ def conv(op: Op) -> Dims:
         connection=Connection(inputs, outputs, groups, prod(kernel), _overlaps(module)),
         refresh=_rescale_standardised_weights,
     )
-    op.mac_factors = (outputs, per_group, op.shape[0], *op.shape[2:], *kernel)
     # A 1-d conv may slide along the channels, as in ECA.
-    return batch, outputs, *unchanged_or_fixed(tuple(space), op.shape[2:])
+    positions = unchanged_or_fixed(tuple(space), op.shape[2:])
+    op.mac_factors = (outputs, per_group, op.shape[0], *positions, *kernel)
+    return batch, outputs, *positions
 
 
 def _overlaps(conv: Any) -> bool:

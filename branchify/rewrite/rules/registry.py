@@ -1,6 +1,6 @@
 """What a rule is given, what it may record, and how it is found."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -128,10 +128,10 @@ class Op:
 
 
 Rule = Callable[[Op], Any]
-_RULES: dict[Hashable, Rule] = {}
+_RULES: dict[object, Rule] = {}
 
 
-def rule(*keys: Hashable) -> Callable[[Rule], Rule]:
+def rule(*keys: object) -> Callable[[Rule], Rule]:
     """Register a rule for module classes and their subclasses, functions, and space-separated names."""
 
     def register(function: Rule) -> Rule:
