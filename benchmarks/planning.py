@@ -1,4 +1,4 @@
-"""How long does `transform` take beside Torch-Pruning, how does that grow, and how much memory does it need?"""
+"""How long does `transform` take beside Torch-Pruning, how does that grow, and what memory does it need?"""
 
 import copy
 import gc

@@ -61,6 +61,8 @@ def _apply_rule(op: Op, channels: Channels) -> Any:
     except Unsupported:
         return _keep_widths(op, channels)
     channels.ops[node] = op
+    if op.keeps_a_width:
+        channels.unknown[node] = op.name
     if op.mac_factors:
         channels.macs[node] = op.mac_factors
     if op.layer:

@@ -37,7 +37,11 @@ def decide(trace: Trace, channels: Channels, split: Split, options: Options, hea
     # Parameters that the trace never reaches, such as auxiliary heads, are part of the source's cost too.
     source = trunk.model.cost(Choice()) + branch.model.cost(Choice())
     source = replace(source, params=sum(parameter.numel() for parameter in trace.skeleton.parameters()))
-    if options.widths == "paper":
+    # One plain branch is the source itself, even if that leaves its auxiliary heads' parameters unspent.
+    is_source = options.groups == (1,) and options.shared_groups == 1 and options.head == "mean"
+    if is_source:
+        solution = Solution(Choice(), (Choice(),))
+    elif options.widths == "paper":
         solution = solve_paper(trunk, branch, options.shared_groups, options.groups)
     else:
         budget = Cost(source.params - head.params, source.macs - head.macs)
@@ -66,7 +70,7 @@ def decide(trace: Trace, channels: Channels, split: Split, options: Options, hea
         branches=branches,
         deviations=tuple(dict.fromkeys(deviations)),
     )
-    if options.widths == "parity":
+    if options.widths == "parity" and not is_source:
         _require_parity(plan, channels, split)
     return Decision(plan, solution)
 

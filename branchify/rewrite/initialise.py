@@ -1,8 +1,9 @@
 """Draw a branch's weights the way the source's were drawn, read from the source's own tensors."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from math import prod, sqrt
+from math import isfinite, prod, sqrt
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from branchify.errors import BranchifyError
 from branchify.introspect import own_tensors
 from branchify.models.untrained import untrained_tensors
 
+_ENOUGH_VALUES = 2**18  # to read a spread to half a percent
 _RESET = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
 
 # The usual laws for a weight's spread: (fan in, fan out within a group) -> standard deviation.
@@ -38,11 +40,23 @@ def fit_to(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return result.clone()
 
 
+@dataclass(frozen=True)
+class _Pattern:
+    """What an untrained tensor shows of how it was drawn."""
+
+    shape: tuple[int, ...]
+    groups: int
+    mean: float
+    spread: float
+    is_uniform: bool = False
+
+
 class FreshWeights:
     """Values are drawn on the CPU, so that a seed gives the same ones for every device."""
 
     def __init__(self, source: nn.Module) -> None:
         self.source = source
+        self._patterns: dict[str, _Pattern] = {}
 
     @cached_property
     def _references(self) -> dict[str, tuple[nn.Module, Tensor]]:
@@ -57,45 +71,58 @@ class FreshWeights:
     def draw(self, path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
         name = path.rpartition(".")[2]
         if old.is_meta:
-            return old.new_empty(shape)
+            return torch.empty(shape, dtype=old.dtype, device="meta")
         if name in _RESET:
             return old.new_full(shape, _RESET[name])
         if not old.is_floating_point() or not (isinstance(old, nn.Parameter) or name in ("weight", "bias")):
             return fit_to(old, shape)
+        if path not in self._patterns:
+            self._patterns[path] = self._read_pattern(path, old)
+        pattern = self._patterns[path]
+        mean, spread = pattern.mean, pattern.spread
+        if not spread:
+            return torch.full(shape, mean, dtype=old.dtype, device="cpu")
+        if name == "weight" and len(pattern.shape) == len(shape) > 1:
+            spread = _new_spread(pattern, shape, groups)
+        values = torch.empty(shape, dtype=torch.float32, device="cpu")
+        if pattern.is_uniform:
+            return values.uniform_(mean - sqrt(3) * spread, mean + sqrt(3) * spread)
+        return values.normal_(mean, spread)
+
+    def _read_pattern(self, path: str, old: Tensor) -> _Pattern:
         module, reference = self._references[path]
-        values = reference.detach().to("cpu", torch.float32)
-        if values.numel() == old.numel():
-            values = values.reshape(old.shape)  # as its rule describes it, if it is stored flat
-        if not values.isfinite().all():
+        # A tensor that is stored flat has the shape that its rule gives it.
+        shape = tuple(old.shape if old.numel() == reference.numel() else reference.shape)
+        groups = getattr(module, "groups", 1)
+        low, high = (bound.item() for bound in reference.detach().aminmax())
+        if not isfinite(high - low):
             raise BranchifyError(
                 f"{path} holds NaN or infinity, so it shows no way to initialise. Reload it."
             )
-        if _is_constant(values):
-            return torch.full(shape, reference.flatten()[0].item(), dtype=old.dtype, device="cpu")
-        mean, spread = values.mean().item(), values.std().item()
-        is_uniform = (values - mean).abs().max() < 1.9 * spread
+        if low == high:
+            return _Pattern(shape, groups, low, 0)
+        values = reference.detach().float()
+        mean = values.mean().item()
+        spread = values.flatten()[:_ENOUGH_VALUES].std().item() or values.std().item()
+        is_uniform = max(high - mean, mean - low) < 1.9 * spread
         # A mean within sampling error of zero is zero.
         mean *= abs(mean) > 4 * spread / sqrt(values.numel())
-        if name == "weight" and values.ndim == len(shape) > 1:
-            spread = _new_spread(values, getattr(module, "groups", 1), shape, groups)
-        noise = torch.empty(shape, dtype=torch.float32, device="cpu")
-        return (noise.uniform_(-sqrt(3), sqrt(3)) if is_uniform else noise.normal_()) * spread + mean
+        return _Pattern(shape, groups, mean, spread, is_uniform)
 
 
 def _fans(shape: tuple[int, ...], groups: int) -> tuple[float, float]:
     return prod(shape[1:]), shape[0] * prod(shape[2:]) / groups
 
 
-def _new_spread(weight: Tensor, old_groups: int, shape: tuple[int, ...], groups: int) -> float:
+def _new_spread(old: _Pattern, shape: tuple[int, ...], groups: int) -> float:
     """Apply the law that explains the old weight. With none, keep the size of the layer's output."""
-    spread, old_shape = weight.std().item(), tuple(weight.shape)
-    sampling_error = 3 / sqrt(2 * weight.numel()) + 0.005
+    sampling_error = 3 / sqrt(2 * min(prod(old.shape), _ENOUGH_VALUES)) + 0.005
     # torch's own initialisers take no account of groups in the fan out.
-    for old, new in ((old_groups, groups), (1, 1)):
+    for old_groups, new_groups in ((old.groups, groups), (1, 1)):
         for law in _LAWS:
-            if abs(law(*_fans(old_shape, old)) / spread - 1) < sampling_error:
-                return law(*_fans(shape, new))
-    return spread * sqrt(prod(old_shape[1:]) / prod(shape[1:]))
+            if abs(law(*_fans(old.shape, old_groups)) / old.spread - 1) < sampling_error:
+                return law(*_fans(shape, new_groups))
+    return old.spread * sqrt(prod(old.shape[1:]) / prod(shape[1:]))
 
 
 def _is_constant(tensor: Tensor) -> bool:

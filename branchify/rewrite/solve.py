@@ -98,8 +98,6 @@ def _fit(problem: Problem, given: Sizes, groups: int, target: Array, slack: Arra
     model = _quadratic(problem, Choice(given, assigned))
     source = np.array([space.size for space in spaces], dtype=float)
     slack = np.minimum(slack, SHARE_TOLERANCE / 3 * target)
-    if max(assigned.values(), default=1) == 1 and (np.abs(model.cost(source) - target) <= slack).all():
-        return Choice(given, assigned)
 
     ideal = relax(model, source, target, slack, np.ones(len(spaces), dtype=bool))
     # A narrow space takes the best alignment that does not force it far above its ideal size.

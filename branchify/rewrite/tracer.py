@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
 
 from branchify.meta_kernels import FastMeta
+from branchify.operations import functions
 from branchify.rewrite.facts import Call, DoesNotRun, Facts, evaluate, facts, module_of, tensors_in
 from branchify.rewrite.proxy import DataDependent, ValueProxy, is_instance, length
+
+_FACTORIES = ("zeros", "ones", "empty", "full", "rand", "randn", "arange", "linspace", "eye")
 
 
 class HiddenGradient(Exception):
@@ -36,7 +40,23 @@ class ValueTracer(fx.Tracer):
 
     def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
         with self.patches, torch.enable_grad(), FastMeta():
+            for name in _FACTORIES:
+                self._record_calls_of(name)
             return super().trace(root)
+
+    def _record_calls_of(self, name: str) -> None:
+        """`torch.zeros(batch, 8)` would turn each size into a number before fx could see the call."""
+        factory = functions()[f"torch.{name}"]
+
+        def record(*args: Any, **kwargs: Any) -> Any:
+            items: list[Any] = []
+            map_aggregate((args, kwargs), items.append)
+            if any(isinstance(item, fx.Proxy) for item in items):
+                return self.create_proxy("call_function", factory, args, kwargs)
+            return factory(*args, **kwargs)
+
+        self.patches.callback(setattr, torch, name, factory)
+        setattr(torch, name, record)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         # Calling the model, not its forward, keeps its hooks and its other arguments' defaults.

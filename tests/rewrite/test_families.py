@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 import branchify
 from benchmarks import catalogue
 from benchmarks.zoo import smallest_of_each_family
+from branchify.introspect import private_copy
 from tests.support import (
     assert_every_parameter_gets_a_gradient,
     assert_survives_saving,
@@ -45,24 +46,20 @@ OTHERS = sorted({*smallest_of_each_family("cnn"), *smallest_of_each_family("hybr
 )
 def source(request):
     torch.manual_seed(0)
-    return catalogue.build(request.param, num_classes=10).eval()
-
-
-@pytest.fixture(scope="module")
-def images(source):
-    """Small ones where the network takes them."""
-    generator = torch.Generator().manual_seed(0)
-    try:
-        with torch.no_grad():
-            source(torch.zeros(1, 3, 96, 96))
-    except (RuntimeError, AssertionError):
-        return torch.randn(4, *catalogue.input_size(source), generator=generator)
-    return torch.randn(4, 3, 96, 96, generator=generator)
+    return catalogue.build(request.param).eval()
 
 
 @pytest.fixture(scope="module")
 def branched(source):
     return branchify.transform(source, seed=0)
+
+
+@pytest.fixture(scope="module")
+def images(source, branched):
+    """Small ones, unless attention ties the network to its own size."""
+    generator = torch.Generator().manual_seed(0)
+    is_cnn = catalogue.kind(private_copy(source, "meta")) == "cnn"
+    return torch.randn(4, *((3, 96, 96) if is_cnn else branched.plan.input_size), generator=generator)
 
 
 def test_costs_match(source, branched):
@@ -107,7 +104,7 @@ def test_save_and_load_give_the_same_logits(branched, images, tmp_path):
 
 
 def test_one_branch_with_copied_weights_is_the_source(source, images):
-    rebuilt = copy_weights(randomise_scales(source), branchify.transform(source, n=1, tolerance=0.5))
+    rebuilt = copy_weights(randomise_scales(source), branchify.transform(source, n=1))
     with torch.no_grad():
         expected = source(images)
         assert torch.equal(rebuilt(images), expected)

@@ -72,6 +72,12 @@ def routed(block, x):
     return block.conv(x, block.router(x.mean((2, 3))).sigmoid())
 
 
+def shortcut_padded_with_zeros(block, x):
+    batch, _, height, width = x.shape
+    narrow = block.conv(x)
+    return x + torch.cat([narrow, torch.zeros(batch, x.size(1) - narrow.size(1), height, width)], 1)
+
+
 class LenAndIsinstance(nn.Module):
     def forward(self, x):
         assert x.shape[1] == 48
@@ -125,6 +131,10 @@ BLOCKS = {
     "functional group norm": lambda: Apply(lambda b, x: F.group_norm(x, 3, b.scale), scale=learned(48)),
     "functional instance norm": lambda: Apply(
         lambda b, x: F.instance_norm(x, weight=b.scale), scale=learned(48)
+    ),
+    "zeros of a computed size": lambda: Apply(shortcut_padded_with_zeros, conv=nn.Conv2d(48, 32, 1)),
+    "zeros of a given size": lambda: Apply(
+        lambda _, x: x + torch.zeros((x.shape[0], 1, 1, 1), device=x.device)
     ),
     "self-attention": lambda: Apply(self_attention, qkv=nn.Conv2d(48, 144, 1)),
 }
@@ -182,6 +192,7 @@ def test_attention_with_a_literal_scale_keeps_the_width_it_was_computed_from():
     ensemble = branchify.transform(source, input_size=SMALL, tolerance=0.1)
     assert [branch.middle.query.out_channels for branch in ensemble.branches] == [16] * 3
     assert ensemble.branches[0].middle.query.in_channels < 48
+    assert "middle: no rule resizes this matmul" in str(ensemble.plan)
 
 
 def test_depth_multiplier_on_the_trunk_shrinks_in_the_branches():
@@ -222,6 +233,8 @@ def test_auxiliary_heads_are_dropped_and_reported():
     assert all(parameter.grad is not None for parameter in ensemble.parameters())
     assert "aux1, aux2: dropped as an auxiliary head" in str(ensemble.plan)
     assert branchify.audit(source, ensemble).ok
+    rebuilt, images = copy_weights(source, branchify.transform(source.eval(), n=1)), torch.randn(1, 3, 64, 64)
+    assert torch.equal(rebuilt(images), source(images))
 
 
 def test_block_that_chooses_by_size_takes_both_paths():
@@ -274,6 +287,12 @@ def test_the_way_round_works(images, tmp_path):
 def test_randomness_that_a_trace_would_freeze_is_refused(draw):
     with pytest.raises(BranchifyError, match="random numbers"):
         branchify.transform(small_net(Apply(lambda _, x: x * draw())), input_size=SMALL)
+
+
+def test_loop_over_the_batch_is_refused_where_it_cannot_be_kept():
+    source = Apply(lambda m, x: m.net(torch.stack([x[i] for i in range(x.size(0))])), net=small_net())
+    with pytest.raises(BranchifyError, match="depends on its batch size"):
+        branchify.transform(source, input_size=SMALL)
 
 
 def test_layer_with_a_hidden_width_is_named():

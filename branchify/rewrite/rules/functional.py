@@ -79,7 +79,7 @@ def matmul(op: Op) -> Dims:
     tie(left[-1], right[-2])
     if all(facts(node).reads_image for node in operands):
         # Attention scales such a product by a constant that was computed from this width.
-        fix(left[-1])
+        op.keep(left[-1])
     result = *tie_broadcast([left[:-2], right[:-2]], op.shape[:-2]), left[-2], right[-1]
     op.mac_factors = (*result, left[-1])
     return result
@@ -94,7 +94,7 @@ def attention(op: Op) -> Dims:
     fix([query[-2], key[-2], value[-2], mask])
     tie(query[-1], key[-1])
     if op.kwargs.get("scale") is not None:
-        fix(query[-1])
+        op.keep(query[-1])
     heads = tie_broadcast([dims[:-2] for dims in (query, key, value, mask or ())], op.shape[:-2])
     op.mac_factors = (*heads, query[-2], key[-2], join([query[-1], value[-1]]))
     return *heads, query[-2], value[-1]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision import ops
 
 from branchify.rewrite.rules.registry import Derived, Dims, Op, Unsupported, operation_name, rule
-from branchify.rewrite.widths import Dim, Width, fix, join, size_of, tie, widths_in
+from branchify.rewrite.widths import Dim, Width, cut, fix, join, size_of, tie, widths_in
 
 _ACTIVATIONS = (
     *(nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish),
@@ -108,6 +108,11 @@ def arithmetic(op: Op) -> Any:
         if operation_name(op.node) != "add":
             raise Unsupported
         return (*operands[0], *operands[1])
+    if op.name == "sub" and all(isinstance(operand, Width) for operand in operands) and op.result > 0:
+        # The channels that pad the narrower one to the wider.
+        wide, narrow = operands
+        tie(cut(wide, 0, size_of(narrow)), narrow)
+        return cut(wide, size_of(narrow), size_of(wide))
     return Derived(tuple(sources))
 
 

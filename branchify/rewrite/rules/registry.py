@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from branchify.operations import function_names
 from branchify.rewrite.facts import evaluate, facts
-from branchify.rewrite.widths import Dim, Width, spaces_in
+from branchify.rewrite.widths import Dim, Width, fix, spaces_in
 
 Dims = tuple[Dim, ...]
 
@@ -66,6 +66,7 @@ class Op:
         self.args, self.kwargs = list(node.args), dict(node.kwargs)
         self.rewritten = False
         self.dropped = False
+        self.keeps_a_width = False
         self.layer: Layer | None = None
         self.mac_factors: Dims = ()  # their product is the MACs of the traced batch
 
@@ -117,6 +118,11 @@ class Op:
             raise Unsupported
         dims: Dims = self.symbolic(arg)
         return dims
+
+    def keep(self, dim: Dim) -> None:
+        """Leave a width as it is, and have the plan say so."""
+        self.keeps_a_width |= isinstance(dim, Width)
+        fix(dim)
 
     def rewrite(self, position: int, name: str, value: Any) -> None:
         """Replace an argument. Each `Width` in it becomes its size in the branch."""
