@@ -90,14 +90,15 @@ def cnn_section(cnns: list[record.Row]) -> str:
     return f"""## CNNs
 
 Of {len(cnns)} CNNs, {len(done)} are branched with `n=3, groups=(1, 2, 3)` and default options.
-Refused: {refusals(cnns)}. No branch is more than {max(row["share_gap"] for row in done):.1%} from an equal share
-of either cost.
+Refused: {refusals(cnns)}.
+No branch is more than {max(row["share_gap"] for row in done):.1%} from an equal share of either cost.
 
 {table(["Widths", "Both costs within 2%", "Within 1%", "Largest gap"], totals)}
 
 ![Parameter and MAC ratios of every CNN](zoo.png)
 
-Our ratios are the [audit](audit.md)'s; the formula's are from its plan. A family is a file of timm or torchvision.
+Our ratios are the [audit](audit.md)'s; the formula's are from its plan.
+A family is a file of timm or torchvision.
 
 {table(["Family", "Models", "Parameters", "MACs", "Formula: parameters", "Formula: MACs"], families)}
 """
@@ -108,11 +109,11 @@ def hybrid_section(hybrids: list[record.Row]) -> str:
         [name, f"{sum('split' in row for row in rows)} of {len(rows)}", refusals(rows)]
         for name, rows in by_family(hybrids)
     ]
+    working = sum("split" in row and gap(row) <= 0.02 for row in hybrids)
     return f"""## Hybrids
 
-Of {len(hybrids)} models with attention and five convs or more, {sum("split" in row and gap(row) <= 0.02 for row in hybrids)}
-are branched within 2%. The rest are refused with the cause. Stages are found from feature maps, so check
-`plan.split` on a network that works on tokens.
+Of {len(hybrids)} models with attention and five convs or more, {working} are branched within 2%. The rest are
+refused with the cause. Stages are found from feature maps, so check `plan.split` on a network of tokens.
 
 {table(["Family", "Branched", "Refused"], families)}
 """
@@ -133,9 +134,10 @@ def speed_section(rows: list[record.Row]) -> str:
 Measured with {measured_on(PLANNING)}.
 
 On the smallest CNN of each family, with real weights, `transform` and Torch-Pruning (half of every width, by
-magnitude) took turns. Torch-Pruning gave a network that runs for {len(both)} of {len(asked["speed"])}. On those, the median
-time is {ours:.2f} s for three branches against {theirs:.2f} s for its one network, or {ours / theirs:.1f}x. Model by model the
-ratio runs from {ratios[0]:.1f}x to {ratios[-1]:.1f}x, with a median of {median(ratios):.1f}x.
+magnitude) took turns. Torch-Pruning gave a network that runs for {len(both)} of {len(asked["speed"])}.
+On those, the median time is {ours:.2f} s for three branches against {theirs:.2f} s for its one network, or
+{ours / theirs:.1f}x. Model by model the ratio runs from {ratios[0]:.1f}x to {ratios[-1]:.1f}x, with a median
+of {median(ratios):.1f}x.
 
 Without weights, the time follows the size of the graph:
 
@@ -162,9 +164,9 @@ python -m benchmarks.report
 make test-zoo
 ```
 
-`make test-zoo` checks the smallest working model of each family, CNN or hybrid, with real weights: one branch with
-copied weights gives the source's outputs, every parameter gets a gradient, both modes behave, a few steps lower
-the loss, and a saved file gives the same logits.
+`make test-zoo` checks the smallest working model of each family, CNN or hybrid, with real weights: one branch
+with copied weights gives the source's outputs, every parameter gets a gradient, both modes behave, a few
+steps lower the loss, and a saved file gives the same logits.
 """
     sections = opening, cnn_section(cnns), hybrid_section(hybrids), speed_section(record.read(PLANNING))
     (DOCS / "zoo.md").write_text("\n".join(sections))
