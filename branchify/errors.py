@@ -14,6 +14,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
+def missing_extra(what: str, extra: str) -> BranchifyError:
+    return BranchifyError(
+        f'{what} needs the {extra} extra. In your clone of branchify: pip install ".[{extra}]"'
+    )
+
+
 def summarise(error: BaseException) -> str:
     """Another library's exception, short enough to quote inside one of ours."""
     first_line = str(error).strip().partition("\n")[0].rstrip(". ")

@@ -1,7 +1,9 @@
-"""Checks on the arguments that `transform` and `audit` share, and the limits they enforce."""
+"""Checks on arguments, and the limits they enforce."""
 
+import os
 from collections.abc import Iterable, Mapping, Set
 from numbers import Integral, Real
+from pathlib import Path
 
 from branchify.errors import BranchifyError
 
@@ -18,6 +20,26 @@ def check_count(name: str, value: object, limit: int, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= limit:
         raise BranchifyError(f"{name} must be a whole number from {least} to {limit:,}; got {value!r}.")
     return int(value)
+
+
+def check_number(name: str, value: object, *, most: float = 1e6, above_zero: bool = False) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= (number := float(value)) <= most or (above_zero and not number):  # type: ignore[arg-type]
+        least = "above 0, up" if above_zero else "from 0"
+        raise BranchifyError(f"{name} must be a number {least} to {most:g}; got {value!r}.")
+    return number
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise BranchifyError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def check_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BranchifyError(f"Expected a path, got {type(path).__name__}.")
+    return Path(path).expanduser()
 
 
 def check_sequence(name: str, value: object, example: str) -> Iterable[object]:

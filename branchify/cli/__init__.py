@@ -8,11 +8,14 @@ from typing import Annotated
 import typer
 
 from branchify.cli.audit import audit
+from branchify.cli.evaluate import evaluate
 from branchify.cli.status import BAD_INPUT, print_error
+from branchify.cli.train import train
 from branchify.errors import BranchifyError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(audit)
+for command in (audit, train, evaluate):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

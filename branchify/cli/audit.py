@@ -1,15 +1,16 @@
 """`branchify audit`."""
 
 import json
-import re
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
+from branchify.cli.parsing import MODEL_HELP, numbers, option
 from branchify.cli.status import BAD_INPUT, CHECK_FAILED, print_error
 from branchify.cost import render
 from branchify.cost.audit import audit as audit_models
@@ -22,9 +23,7 @@ from branchify.models.spec import build_for_counting, expand
 from branchify.rewrite.options import check_options
 from branchify.rewrite.transform import transform
 
-
-def _transform_option(help: str, default: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, show_default=default, metavar=metavar, rich_help_panel="Transform")
+_transform_option = partial(option, "Transform")
 
 
 def audit(
@@ -32,8 +31,7 @@ def audit(
         list[str],
         typer.Argument(
             metavar="MODEL...",
-            help="A timm name, torchvision:NAME, paper:NAME, package.module:factory or a saved file. "
-            "A name may be a quoted pattern, such as 'resnet*'.",
+            help=f"{MODEL_HELP} A name may be a quoted pattern, such as 'resnet*'.",
         ),
     ],
     n: Annotated[int | None, _transform_option("Number of branches.", "3", "--n", "-n")] = None,
@@ -64,10 +62,10 @@ def audit(
         check_count("--num-classes", num_classes, MAX_CLASSES)
     given = {
         "n": n,
-        "groups": _numbers("--groups", groups, "1,2,3"),
+        "groups": numbers("--groups", groups, "1,2,3"),
         "split": split,
         "shared_groups": shared_groups,
-        "input_size": _numbers("--input-size", input_size, "3,224,224"),
+        "input_size": numbers("--input-size", input_size, "3,224,224"),
         "widths": widths,
         "head": head,
         "init": init,
@@ -86,13 +84,6 @@ def audit(
         raise typer.Exit(BAD_INPUT)
     if not all(isinstance(result, Report) and result.ok for result in results.values()):
         raise typer.Exit(CHECK_FAILED)
-
-
-def _numbers(flag: str, text: str | None, example: str) -> tuple[int, ...] | None:
-    try:
-        return None if text is None else tuple(int(part) for part in re.split("[,x]", text.strip("()[], ")))
-    except ValueError:
-        raise BranchifyError(f"{flag} takes whole numbers such as {example}; got {text!r}.") from None
 
 
 def _with_progress(specs: list[str]) -> Any:

@@ -2,17 +2,18 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
 from torch import Tensor, nn
 
+from branchify.atomic import write_atomically
 from branchify.deploy.modules import Reader, Writer
 from branchify.deploy.names import NeedsSource
 from branchify.errors import BranchifyError, summarise
 from branchify.introspect import unwrap
+from branchify.limits import check_path
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _MODEL_KEY = "branchify.format_version", "branchify.model"
@@ -23,27 +24,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     The file appears whole or not at all: if saving fails, an earlier file at `path` is left as it was.
     """
-    writer, target = Writer(), _as_path(path)
+    write_atomically(check_path(path), to_bytes(model))
+
+
+def to_bytes(model: nn.Module) -> bytes:
+    writer = Writer()
     record = writer.module(unwrap(model))
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _MODEL_KEY: json.dumps(record, separators=(",", ":"))}
-    try:
-        _write_atomically(target.resolve(), serialise(writer.tensors, metadata))
-    except OSError as error:
-        raise BranchifyError(
-            f"Cannot write {target}: {error.strerror or error}. "
-            "Give a file name in a folder that exists and has room."
-        ) from error
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    # A folder, because temporary files are private to their owner and this one should not be.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".branchify-") as folder:
-        draft = Path(folder, "draft")
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    return serialise(writer.tensors, metadata)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
@@ -54,7 +42,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
         model: The source model, needed only if the file holds layers or functions of your own. Its weights
             are not used, and it is not changed.
     """
-    source, file = None if model is None else unwrap(model), _as_path(path)
+    source, file = None if model is None else unwrap(model), check_path(path)
     description, tensors = _read(file)
     try:
         return Reader(tensors, source).module(json.loads(description))
@@ -70,12 +58,6 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
         raise BranchifyError(
             f"{file} has a damaged or altered description of its model ({summarise(error)}). Save it again."
         ) from error
-
-
-def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise BranchifyError(f"Expected the path of a file, got {type(path).__name__}.")
-    return Path(path).expanduser()
 
 
 def _read(path: Path) -> tuple[str, dict[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import importlib
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -48,25 +49,61 @@ def expand(spec: str) -> list[str] | None:
 
 def build_for_counting(spec: str, num_classes: int | None, in_chans: int | None) -> nn.Module:
     """The model, on the meta device if it comes from a library, so that its size does not matter."""
-    library, name = _parse(spec)
-    options = {} if num_classes is None else {"num_classes": num_classes}
     if _is_file(spec):
-        if options:
+        if num_classes is not None:
             raise BranchifyError("A saved model's classes are fixed. Leave out --num-classes.")
         return load(spec)
+    constructor = _configured(spec, num_classes, in_chans)
+    if _parse(spec)[0] not in _CATALOGUES:
+        return _call(spec, constructor)
+    try:
+        with torch.device("meta"):
+            return _call(spec, constructor)
+    except BranchifyError:
+        # Some constructors compute with tensors, which the meta device cannot do.
+        return _call(spec, constructor).to("meta")
+
+
+def build_for_training(spec: str, num_classes: int, in_chans: int | None, pretrained: bool) -> nn.Module:
+    """With `pretrained`, a library's weights and a new classifier. A file or factory supplies its own."""
+    if _is_file(spec):
+        return load(spec)
+    library, constructor = _parse(spec)[0], _configured(spec, num_classes, in_chans)
+    if library not in _CATALOGUES and not _takes_num_classes(constructor.func):
+        return _call(spec, constructor.func)
+    if not pretrained or library not in _CATALOGUES:
+        return _call(spec, constructor)
+    if library == "paper":
+        raise BranchifyError("The paper's networks have no pretrained weights. Leave out --pretrained.")
+    if library == "timm":
+        return _call(spec, partial(constructor, pretrained=True))
+    # torchvision refuses another class count with its weights.
+    model, fresh = (
+        _call(spec, partial(constructor, weights="DEFAULT", num_classes=1000)),
+        _call(spec, constructor),
+    )
+    for path, layer in list(model.named_modules()):
+        if (
+            isinstance(layer, nn.Linear | nn.Conv2d)
+            and layer.weight.shape != fresh.get_parameter(f"{path}.weight").shape
+        ):
+            model.set_submodule(path, fresh.get_submodule(path))
+    return model
+
+
+def _takes_num_classes(factory: Callable[..., nn.Module]) -> bool:
+    parameters = inspect.signature(factory).parameters.values()
+    return any(p.name == "num_classes" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _configured(spec: str, num_classes: int | None, in_chans: int | None) -> "partial[nn.Module]":
+    library, name = _parse(spec)
+    options = {} if num_classes is None else {"num_classes": num_classes}
     if library not in _CATALOGUES:
-        return _call(spec, partial(_import_factory(library, name), **options))
+        return partial(_import_factory(library, name), **options)
     if library != "torchvision" and in_chans is not None:
         options["in_chans"] = in_chans
-    constructor = partial(_constructor(library, name), **options)
-    # Notices about future default weights do not concern a model without weights.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        try:
-            with torch.device("meta"):
-                return _call(spec, constructor)
-        except BranchifyError:
-            # Some constructors compute with tensors, which the meta device cannot do.
-            return _call(spec, constructor).to("meta")
+    return partial(_constructor(library, name), **options)
 
 
 def _constructor(library: str, name: str) -> Callable[..., nn.Module]:
@@ -103,7 +140,9 @@ def _import_factory(module: str, name: str) -> Callable[..., nn.Module]:
 
 def _call(spec: str, constructor: Callable[[], nn.Module]) -> nn.Module:
     try:
-        return constructor()
+        # torchvision's notices about its future defaults are not the user's concern.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return constructor()
     except Exception as error:
         raise BranchifyError(
             f"Building {spec} raised {summarise(error)}. Check its name and options."

@@ -49,9 +49,9 @@ class Builder:
             module.training = modes.get(path, self.source.training)
         return trunk
 
-    def branch(self, choice: Choice) -> Subnet:
+    def branch(self, choice: Choice, draw: Fill) -> Subnet:
         def fill(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
-            return self._like(old, self.fresh.draw(path, old, shape, groups), trainable=True)
+            return self._like(old, draw(path, old, shape, groups), trainable=True)
 
         nodes = [cut.tail for cut in self.split.cuts]
         programs = (

@@ -8,6 +8,7 @@ from branchify.limits import (
     MAX_BRANCHES,
     MAX_GROUPS,
     InputSize,
+    check_choice,
     check_count,
     check_input_size,
     check_sequence,
@@ -16,7 +17,7 @@ from branchify.limits import (
 
 WIDTHS = ("parity", "paper")
 HEADS = ("mean", "linear", "attention")
-INITS = ("fresh",)
+INITS = ("fresh", "inherit")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Options:
     input_size: InputSize | None
     widths: str
     tolerance: float
+    init: str
     head: str
     seed: int | None
 
@@ -46,15 +48,15 @@ def check_options(
     """Needs no model, so that a command can refuse its flags before it builds one."""
     if not isinstance(split, str | None):
         raise BranchifyError(f"split must be a module path such as 'layer3'; got {type(split).__name__}.")
-    _check_choice("init", init, INITS)
     return Options(
         groups=_check_groups(n, groups),
         split=split,
         shared_groups=check_count("shared_groups", shared_groups, MAX_GROUPS),
         input_size=None if input_size is None else check_input_size(input_size),
-        widths=_check_choice("widths", widths, WIDTHS),
+        widths=check_choice("widths", widths, WIDTHS),
         tolerance=check_tolerance(tolerance),
-        head=_check_choice("head", head, HEADS),
+        init=check_choice("init", init, INITS),
+        head=check_choice("head", head, HEADS),
         seed=None if seed is None else check_count("seed", seed, 2**64 - 1, least=0),
     )
 
@@ -74,9 +76,3 @@ def _check_groups(n: object, groups: object) -> tuple[int, ...]:
             "or leave one of the two out."
         )
     return tuple(check_count("Each entry of groups", entry, MAX_GROUPS) for entry in given)
-
-
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise BranchifyError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}.")
-    return value

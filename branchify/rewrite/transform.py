@@ -15,6 +15,7 @@ from branchify.rehearsal import RunFailed, rehearse
 from branchify.rewrite.build import Builder
 from branchify.rewrite.channels import analyse
 from branchify.rewrite.decide import decide
+from branchify.rewrite.inherit import Inheritance
 from branchify.rewrite.initialise import FreshWeights
 from branchify.rewrite.options import Options, check_options
 from branchify.rewrite.split import split as split_trace
@@ -31,7 +32,7 @@ def transform(
     input_size: Sequence[int] | None = None,
     widths: Literal["parity", "paper"] = "parity",
     tolerance: float = 0.02,
-    init: Literal["fresh"] = "fresh",
+    init: Literal["fresh", "inherit"] = "fresh",
     head: Literal["mean", "linear", "attention"] = "mean",
     seed: int | None = None,
 ) -> Ensemble:
@@ -47,7 +48,8 @@ def transform(
             configuration, else its first conv's channels at 224x224.
         widths: "parity" solves for equal cost. "paper" applies the paper's formula, whatever it costs.
         tolerance: The relative gap allowed in parameters and in MACs.
-        init: "fresh" draws the branches' weights the way the source's were drawn.
+        init: "fresh" draws the branches' weights the way the source's were drawn. "inherit" starts each
+            branch from its own selection of a trained source's channels.
         head: How the branches' logits are combined.
         seed: Seeds the new weights and leaves torch's generator alone. Without it they follow
             `torch.manual_seed`.
@@ -74,10 +76,15 @@ def _rewrite(source: nn.Module, options: Options) -> Ensemble:
     n, weight = len(options.groups), first_weight(source)
     decision = decide(traced, channels, split, options, head_cost(options.head, n, traced.classes))
 
-    builder = Builder(source, traced, channels, split, FreshWeights(source))
+    solution, fresh = decision.solution, FreshWeights(source)
+    draws = [fresh.draw] * n
+    if options.init == "inherit":
+        inheritance = Inheritance(source, channels, split, fresh)
+        draws = [inheritance.branch(choice, solution.trunk).draw for choice in solution.branches]
+    builder = Builder(source, traced, channels, split, fresh)
     ensemble = Ensemble(
-        builder.trunk(decision.solution.trunk, regrouped=options.shared_groups > 1),
-        [builder.branch(choice) for choice in decision.solution.branches],
+        builder.trunk(solution.trunk, regrouped=options.shared_groups > 1),
+        map(builder.branch, solution.branches, draws),
         make_head(options.head, n, traced.classes).to(weight.device, weight.dtype).train(source.training),
         decision.plan,
         traced.classes,

@@ -18,6 +18,7 @@ from typing import Any
 class Space:
     size: int  # in the source
     fixed: bool = False
+    interleaved: bool = False  # repeated, it reads aabb and not abab; only inheritance cares
     definition: "tuple[Run, ...]" = ()
 
 
@@ -96,6 +97,13 @@ def repeat(dim: Dim, times: int) -> Dim:
     if isinstance(dim, Width):
         return Width(tuple((space, count * times) for space, count in dim.parts))
     return dim * times
+
+
+def interleave(dim: Dim, times: int) -> Dim:
+    """Each channel followed by its repeats, as in a flattened feature map."""
+    for space in spaces_in(dim):
+        space.interleaved |= times > 1
+    return repeat(dim, times)
 
 
 def cut(dim: Dim, start: int, stop: int) -> Dim:
@@ -180,6 +188,7 @@ def _define(space: Space, definition: list[Run]) -> None:
     space.definition = tuple(definition)
     for inner, _ in definition:
         inner.fixed |= space.fixed
+        inner.interleaved |= space.interleaved
 
 
 def _split(whole: list[Run], offset: int) -> tuple[list[Run], list[Run]]:

@@ -11,7 +11,7 @@ from branchify.introspect import own_tensors
 from branchify.layers import GroupedLinear
 from branchify.rewrite.rules.pointwise import unchanged_or_fixed
 from branchify.rewrite.rules.registry import Connection, Dims, Layer, Op, Unsupported, rule
-from branchify.rewrite.widths import Dim, Width, divide, fix, new_width, repeat, size_of
+from branchify.rewrite.widths import Dim, Width, divide, fix, interleave, join, new_width, repeat, size_of
 
 _NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
@@ -43,7 +43,7 @@ def _grouped(op: Op, inputs: Dim, outputs: int, groups: int) -> tuple[Dim, Dim, 
     if per_group <= 8 * groups:
         # Many narrow groups, as in a depthwise conv: keep their size and vary their number.
         count = divide(inputs, per_group)
-        return repeat(count, outputs // groups), count, per_group
+        return interleave(count, outputs // groups), count, per_group
     return repeat(new_width(outputs // groups), groups), groups, divide(inputs, groups)
 
 
@@ -88,7 +88,7 @@ def conditional_conv(op: Op) -> Dims:
         raise Unsupported
     outputs, groups, per_group = _grouped(op, inputs, module.out_channels, module.groups)
     op.layer = Layer(
-        {"weight": (repeat(outputs, experts), per_group, *kernel)},
+        {"weight": (join([outputs] * experts), per_group, *kernel)},
         {"in_channels": inputs, "out_channels": outputs, "groups": groups},
         Connection(inputs, outputs, groups, prod(kernel), _overlaps(module)),
         _flatten_experts,

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from branchify.rewrite.rules.pointwise import channel_counts_in, tie_broadcast
 from branchify.rewrite.rules.registry import Dims, Op, Unsupported, operation_name, rule
-from branchify.rewrite.widths import Dim, Width, cut, equal_part, fix, repeat, size_of, tie
+from branchify.rewrite.widths import Dim, Width, cut, equal_part, fix, interleave, repeat, size_of, tie
 
 
 @rule("getattr")
@@ -80,7 +80,8 @@ def _reshaped(dims: Dims, shape: tuple[int, ...], stretchy: frozenset[int] = fro
         length = size_of(widths[0])
         target = max(targets, key=lambda axis: (axis in stretchy, shape[axis] == length, shape[axis], axis))
         if shape[target] % length == 0:
-            result[target] = repeat(widths[0], shape[target] // length)
+            leads = dims[sources[0]] is widths[0]
+            result[target] = (interleave if leads else repeat)(widths[0], shape[target] // length)
         elif length % shape[target] == 0:
             result[target] = equal_part(widths[0], length // shape[target])
         else:

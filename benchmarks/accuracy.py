@@ -1,0 +1,171 @@
+"""Does the ensemble predict better than the plain model? Two protocols on a subset of CIFAR-100.
+
+`search` trains each candidate once and scores it on the validation split. `final` takes the best plain model
+and the best ensemble of that search, trains them with three seeds, and is all that touches the test split.
+Both resume.
+"""
+
+import json
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+
+import branchify
+from benchmarks import record
+from benchmarks.cifar_subset import make_subset
+from branchify import metrics
+
+RESULTS = record.RESULTS / "accuracy.json"
+SEEDS = 3
+PLAIN = {"n": 1}
+Settings = dict[str, Any]
+
+app = typer.Typer(add_completion=False)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    train_images: int
+    base: Settings
+    candidates: list[Settings]
+    ablations: list[Settings]  # scored like candidates, but never chosen
+
+
+def both(*changes: Settings) -> list[Settings]:
+    return [change | arm for change in changes for arm in (PLAIN, {})]
+
+
+PROTOCOLS = {
+    "scratch": Protocol(
+        100,
+        {"model": "benchmarks.cifar_subset:small_resnet", "recipe": "cifar", "epochs": 80},
+        both({}, {"weight_decay": 5e-3}),
+        [],
+    ),
+    "finetune": Protocol(
+        150,
+        {
+            "model": "resnet18.a1_in1k",
+            "pretrained": True,
+            "input_size": [3, 64, 64],
+            "split": "layer3",
+            "epochs": 5,
+            "lr": 1e-3,
+            "alpha": 1,
+            "alpha_ramp": 0,
+            "trunk_lr_factor": 1,
+        },
+        [*both({}, {"split": "layer4"}, {"trunk_lr_factor": 4}, {"split": "layer4", "trunk_lr_factor": 4})],
+        [],
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    protocol: str
+    changes: Settings
+    seed: int
+    work: Path
+
+    @property
+    def data(self) -> Path:
+        return self.work / f"data-{self.protocol}"
+
+    @property
+    def folder(self) -> Path:
+        words = [f"{name}={value}" for name, value in sorted(self.changes.items())]
+        return self.work / self.protocol / ",".join([*words, f"seed={self.seed}"]).replace(" ", "")
+
+    def train(self) -> record.Row:
+        torch.set_num_threads(1)
+        settings = PROTOCOLS[self.protocol].base | self.changes
+        result = branchify.train(
+            data=self.data,
+            out=self.folder,
+            seed=self.seed,
+            resume=True,
+            validate_every=settings["epochs"],
+            precision="bf16-mixed",
+            **settings,
+        )
+        plan = result.model.plan
+        cost = {"macs_ratio": plan.ensemble.macs / plan.source.macs}
+        return self.label("validation") | rounded(result.evaluation.to_dict() | cost)
+
+    def label(self, question: str) -> record.Row:
+        return {"protocol": self.protocol, "question": question, "changes": self.changes, "seed": self.seed}
+
+
+def rounded(row: record.Row) -> record.Row:
+    return json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
+
+
+def train_all(runs: list[Run], cifar: Path, jobs: int) -> list[record.Row]:
+    rows = record.read(RESULTS) if RESULTS.exists() else []
+    for run in {run.protocol: run for run in runs}.values():
+        make_subset(cifar, run.data, PROTOCOLS[run.protocol].train_images)
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+        for future in as_completed(pool.submit(run.train) for run in runs if not find(rows, run)):
+            rows.append(future.result())
+            record.write(RESULTS, record.environment("lightning"), rows)
+    return rows
+
+
+def find(rows: list[record.Row], run: Run) -> record.Row | None:
+    return next((row for row in rows if all(row[k] == v for k, v in run.label("validation").items())), None)
+
+
+@app.command()
+def search(protocol: str, cifar: Path, work: Path, jobs: int = 1) -> None:
+    """CIFAR holds train/CLASS/ and test/CLASS/. The runs are kept in WORK."""
+    chosen = PROTOCOLS[protocol]
+    train_all(
+        [Run(protocol, changes, 0, work) for changes in chosen.candidates + chosen.ablations], cifar, jobs
+    )
+
+
+def score_on_test(runs: list[Run]) -> record.Row:
+    """The mean logits of the runs, before and after a temperature that is fitted on the validation split."""
+    for run in runs:
+        if not (run.folder / "model.safetensors").exists():
+            run.train()
+    val, test = ([branchify.evaluate(run.folder, run.data, split=s) for run in runs] for s in ("val", "test"))
+    val_logits, logits = (torch.stack([e.logits for e in split]).mean(0) for split in (val, test))
+    temperature, labels = metrics.fit_temperature(val_logits, val[0].labels), test[0].labels
+    row = {"accuracy": metrics.accuracy(logits.softmax(1), labels), "temperature": temperature}
+    for prefix, probs in (("", logits.softmax(1)), ("scaled_", (logits / temperature).softmax(1))):
+        row |= {f"{prefix}nll": metrics.nll(probs, labels), f"{prefix}ece": metrics.ece(probs, labels)}
+    return rounded(row)
+
+
+@app.command()
+def final(protocol: str, cifar: Path, work: Path, jobs: int = 1, deep: bool = False) -> None:
+    """With --deep, also three deep ensembles of three plain models each."""
+    search(protocol, cifar, work, jobs)
+    rows = record.read(RESULTS)
+    ranked = sorted(
+        PROTOCOLS[protocol].candidates, key=lambda c: -find(rows, Run(protocol, c, 0, work))["accuracy"]
+    )
+    best_plain, best_ensemble = (
+        next(c for c in ranked if (c.get("n") == 1) == plain) for plain in (True, False)
+    )
+    plain = [Run(protocol, best_plain, seed, work) for seed in range(SEEDS * (3 if deep else 1))]
+    branched = [Run(protocol, best_ensemble, seed, work) for seed in range(SEEDS)]
+    rows = train_all(branched + plain, cifar, jobs)
+    rows = [row for row in rows if row["protocol"] != protocol or row["question"] != "test"]
+    for seed in range(SEEDS):
+        arms = {"plain": [plain[seed]], "ensemble": [branched[seed]]} | (
+            {"deep": plain[seed::SEEDS]} if deep else {}
+        )
+        rows += [runs[0].label("test") | {"arm": arm} | score_on_test(runs) for arm, runs in arms.items()]
+    record.write(RESULTS, record.environment("lightning"), rows)
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,54 @@
+"""Twenty classes of CIFAR-100 as a folder of links, and the small networks that are trained on them."""
+
+from collections import OrderedDict
+from pathlib import Path
+
+import timm
+from timm.models.resnet import BasicBlock, downsample_conv
+from torch import nn
+
+CLASSES = 20
+VALIDATION_IMAGES = 200  # for each class, from the end of the training split
+
+
+def make_subset(cifar: Path, target: Path, train_images: int) -> Path:
+    """Every fifth class by name. `cifar` holds train/CLASS/ and test/CLASS/."""
+    for name in sorted(folder.name for folder in (cifar / "train").iterdir())[::5]:
+        train, test = (sorted((cifar / split / name).iterdir()) for split in ("train", "test"))
+        for split, images in {
+            "train": train[:train_images],
+            "val": train[-VALIDATION_IMAGES:],
+            "test": test,
+        }.items():
+            (target / split / name).mkdir(parents=True, exist_ok=True)
+            for image in images:
+                if not (link := target / split / name / image.name).is_symlink():
+                    link.symlink_to(image.resolve())
+    return target
+
+
+def small_resnet(num_classes: int = CLASSES) -> nn.Module:
+    """A stride-2 stem, then 1, 2 and 2 blocks of 36, 72 and 144 channels: 27 MMACs at 32x32."""
+
+    def stage(inputs: int, width: int) -> nn.Module:
+        return nn.Sequential(
+            BasicBlock(inputs, width, 2, downsample_conv(inputs, width, 1, 2)), BasicBlock(width, width)
+        )
+
+    layers = {
+        "stem": nn.Sequential(nn.Conv2d(3, 36, 3, 2, 1, bias=False), nn.BatchNorm2d(36), nn.ReLU()),
+        "layer1": BasicBlock(36, 36),
+        "layer2": stage(36, 72),
+        "layer3": stage(72, 144),
+        "pool": nn.AdaptiveAvgPool2d(1),
+        "flatten": nn.Flatten(),
+        "fc": nn.Linear(144, num_classes),
+    }
+    return nn.Sequential(OrderedDict(layers))
+
+
+def small_mobilenet(num_classes: int = CLASSES) -> nn.Module:
+    """Inverted residual blocks at the same three resolutions."""
+    stages = [["ds_r1_k3_s1_c24"], ["ir_r2_k3_s2_e4_c48"], ["ir_r2_k3_s2_e4_c96"]]
+    blocks = timm.models._efficientnet_builder.decode_arch_def(stages)
+    return timm.models.EfficientNet(blocks, num_classes=num_classes, num_features=256)

@@ -1,0 +1,27 @@
+"""Write a file so that it appears whole or not at all."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from branchify.errors import BranchifyError
+
+DRAFT_PREFIX = ".branchify-"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    try:
+        target = path.resolve()
+        # A folder, because temporary files are private to their owner and this one should not be.
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFT_PREFIX) as folder:
+            draft = Path(folder, "draft")
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+    except OSError as error:
+        raise BranchifyError(
+            f"Cannot write {path}: {error.strerror or error}. "
+            "Give a file name in a folder that exists and has room."
+        ) from error

@@ -1,0 +1,61 @@
+"""`branchify evaluate`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from branchify.cli.parsing import DATA_HELP
+from branchify.cli.scores import print_scores
+from branchify.errors import BranchifyError
+from branchify.models.spec import build_for_counting
+from branchify.training import exports
+from branchify.training.evaluate import evaluate as run_evaluation
+from branchify.training.run_folder import RunFolder
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or the model file in it.")],
+    data: Annotated[str, typer.Option(metavar="DIR", help=DATA_HELP)],
+    split: Annotated[
+        str | None, typer.Option(help="train, val or test.", show_default="test, else val")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Images at a time.")] = 64,
+    model: Annotated[str | None, typer.Option(help="package.module:factory, for layers of your own.")] = None,
+    predictions: Annotated[Path | None, typer.Option(help="Write each image's prediction as CSV.")] = None,
+    reliability: Annotated[Path | None, typer.Option(help="Draw the reliability diagram.")] = None,
+    diversity: Annotated[
+        Path | None, typer.Option(help="Draw the branches' diversity over training.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Score a trained model: accuracy, calibration and diversity."""
+    folder = RunFolder(run if run.is_dir() else run.parent)
+    _check_output(predictions, (".csv",), folder)
+    _check_output(reliability, exports.PLOT_SUFFIXES, folder)
+    _check_output(diversity, exports.PLOT_SUFFIXES, folder)
+    with redirect_stdout(sys.stderr):
+        source = build_for_counting(model, None, None) if model else None
+        evaluation = run_evaluation(run, data, split=split, batch_size=batch_size, model=source)  # type: ignore[arg-type]
+    if as_json:
+        print(json.dumps(evaluation.to_dict(), indent=2))
+    else:
+        print_scores({"": evaluation})
+    if predictions:
+        exports.write_predictions(evaluation, predictions)
+    if reliability:
+        exports.draw_reliability(evaluation, reliability)
+    if diversity:
+        exports.draw_diversity(folder, diversity)
+
+
+def _check_output(path: Path | None, suffixes: tuple[str, ...], run: RunFolder) -> None:
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes or not path.parent.is_dir():
+        raise BranchifyError(f"{path} must end in {' or '.join(suffixes)}, in a folder that exists.")
+    if path.resolve() == run.metrics_file.resolve():
+        raise BranchifyError(f"{path} is the run's own record. Choose another name.")

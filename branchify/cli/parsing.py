@@ -1,0 +1,23 @@
+"""What several commands' flags have in common."""
+
+import re
+from typing import Any
+
+import typer
+
+from branchify.errors import BranchifyError
+
+MODEL_HELP = "A timm name, torchvision:NAME, paper:NAME, package.module:factory or a saved file."
+DATA_HELP = "A tree with a folder for each class, or cifar10, cifar100 or fashion-mnist."
+
+
+def option(panel: str, help: str, default: str, *names: str, metavar: str | None = None) -> Any:
+    """A flag whose default is chosen later, and is described here."""
+    return typer.Option(*names, help=help, show_default=default, metavar=metavar, rich_help_panel=panel)
+
+
+def numbers(flag: str, text: str | None, example: str) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(int(part) for part in re.split("[,x]", text.strip("()[], ")))
+    except ValueError:
+        raise BranchifyError(f"{flag} takes whole numbers such as {example}; got {text!r}.") from None

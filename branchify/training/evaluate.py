@@ -1,0 +1,91 @@
+"""`branchify.evaluate`: a trained model on labelled images."""
+
+import os
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import nn
+
+from branchify.deploy.files import load
+from branchify.errors import BranchifyError, did_you_mean
+from branchify.introspect import first_weight
+from branchify.limits import check_count, check_path
+from branchify.training.datasets import Dataset, Sample, open_dataset
+from branchify.training.folders import UNSPLIT, name_key
+from branchify.training.images import Images, Preprocessing
+from branchify.training.recipe import MAX_BATCH
+from branchify.training.run_folder import RunFolder
+from branchify.training.scoring import Evaluation, members_of, predict
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    split: Literal["train", "val", "test"] | None = None,
+    batch_size: int = 64,
+    model: nn.Module | None = None,
+) -> Evaluation:
+    """Run what `train` saved over labelled images, in float32, on the GPU if there is one.
+
+    Args:
+        run: A run's folder, or the model file in it.
+        data: As for `train`. Classes are matched to the model's by name, and some may be missing.
+        split: By default "test", else "val", else every image. If `train` held out part of this very folder,
+            that part is "val".
+        model: As for `load`: the source, if the file holds layers of your own.
+    """
+    check_count("batch_size", batch_size, MAX_BATCH)
+    network = _load_trained(run, model)
+    about = vars(network)
+    classes, preprocessing = tuple(about["class_names"]), Preprocessing(**about["preprocessing"])
+    dataset = open_dataset(data)
+    if len(dataset.splits) == 1 and dataset.fingerprint() == about.get("data_fingerprint"):
+        dataset = dataset.for_training()
+    chosen = _choose_split(dataset, split)
+    samples = _in_our_spelling(dataset.splits[chosen], classes)
+
+    network.to("cuda" if torch.cuda.is_available() else "cpu").float().eval()
+    images = Images(samples, classes, preprocessing, reused=False)
+    batches = list(torch.arange(len(images)).split(batch_size))
+    members = torch.cat(
+        predict(members_of(network), images, batches, preprocessing, first_weight(network).device), 1
+    )
+    return Evaluation(chosen, classes, tuple(sample.name for sample in samples), images.labels, members)
+
+
+def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.Module:
+    path = check_path(run)
+    if path.is_dir():
+        folder = RunFolder(path)
+        folder.read_settings()
+        if not folder.model_file.exists():
+            raise BranchifyError(f"The run in {path} has not finished. Repeat its command with --resume.")
+        path = folder.model_file
+    network = load(path, source)
+    if not {"class_names", "preprocessing"} <= set(vars(network)):
+        raise BranchifyError(
+            f"{path} has no class names or preprocessing, so branchify train did not make it. "
+            "Score its outputs with branchify.metrics."
+        )
+    return network
+
+
+def _choose_split(dataset: Dataset, asked: str | None) -> str:
+    if asked is None:
+        return next(split for split in ("test", "val", "train", UNSPLIT) if split in dataset.splits)
+    if asked not in dataset.splits:
+        raise BranchifyError(f"The data has no {asked!r} split, only {' and '.join(dataset.splits)}.")
+    return asked
+
+
+def _in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sample]:
+    spelling = {name_key(name): name for name in classes}
+    for name in dict.fromkeys(sample.class_name for sample in samples):
+        if name_key(name) not in spelling:
+            raise BranchifyError(
+                f"The model does not know the class {name!r}.{did_you_mean(name, classes)} "
+                "Rename or remove that folder."
+            )
+    return [replace(sample, class_name=spelling[name_key(sample.class_name)]) for sample in samples]

@@ -1,0 +1,204 @@
+"""The training loop, on Lightning Fabric. An epoch is seeded by its number, so resuming changes nothing."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from math import isfinite
+
+import numpy as np
+import torch
+from lightning.fabric import Fabric
+from torch import Tensor, nn
+
+from branchify.ensemble import Ensemble
+from branchify.errors import BranchifyError
+from branchify.schedules import FACTORS
+from branchify.training.augment import Augment
+from branchify.training.images import Images, Preprocessing
+from branchify.training.loss import SelfDistillationLoss
+from branchify.training.progress import Progress
+from branchify.training.recipe import Recipe
+from branchify.training.run_folder import Checkpoint, RunFolder
+from branchify.training.scoring import members_of, predict, score
+
+# Reading the loss makes the CPU wait for the GPU.
+_STEPS_BETWEEN_CHECKS = 20
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the ensemble and the plain model have in common."""
+
+    train: Images
+    val: Images
+    classes: int
+    preprocessing: Preprocessing
+    recipe: Recipe
+    seed: int
+    validate_every: int
+    teacher: nn.Module | None
+
+
+class Trainer:
+    def __init__(self, fabric: Fabric, model: nn.Module, task: Task, folder: RunFolder) -> None:
+        self.fabric, self.model, self.task, self.folder = fabric, model, task, folder
+        recipe = task.recipe
+        self.layout = _fastest_layout(model, task.preprocessing)
+        model.to(fabric.device, memory_format=self.layout)  # type: ignore[call-overload]
+        self.wrapped, self.optimizer = fabric.setup(model, _optimizer(model, recipe))
+        self.base_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.loss = SelfDistillationLoss(recipe.temperature, label_smoothing=recipe.label_smoothing)
+        self.augment = Augment(recipe, task.preprocessing, task.classes)
+        # A short last batch is left out: it would upset the norms.
+        self.batch_size = min(recipe.batch_size, len(task.train))
+        self.steps = len(task.train) // self.batch_size
+
+    def fit(self, title: str) -> Tensor:
+        """Train from the folder's checkpoint to the last epoch, and give the validation member logits."""
+        checkpoint, epochs = self.folder.read_checkpoint(), self.task.recipe.epochs
+        history = checkpoint.history
+        if history:
+            self._restore(checkpoint)
+        shown = self.fabric.is_global_zero
+        members = None
+        with Progress(title, epochs, self.steps, len(history), shown) as progress:
+            for epoch in range(len(history), epochs):
+                start = time.perf_counter()
+                row: dict[str, float | None] = {
+                    "epoch": epoch + 1,
+                    "loss": self._train_epoch(epoch, progress),
+                }
+                row |= {
+                    "lr": self.optimizer.param_groups[-1]["lr"],
+                    "seconds": round(time.perf_counter() - start, 2),
+                }
+                if (epoch + 1) % self.task.validate_every == 0 or epoch + 1 == epochs:
+                    members = self._validate()
+                    self._require_finite(members.sum(), epoch, "validation output")
+                    row |= score(members, self.task.val.labels)
+                history.append(row)
+                if shown:
+                    precision = self.fabric.strategy.precision.state_dict()
+                    self.folder.write_checkpoint(Checkpoint(history, dict(self._tensors()), precision))
+                progress.end_epoch(row)
+        return self._validate() if members is None else members
+
+    def _members(self, images: Tensor) -> Tensor:
+        return members_of(self.model, self.wrapped)(images.contiguous(memory_format=self.layout))
+
+    def _teacher_logits(self, images: Tensor) -> Tensor | None:
+        with torch.no_grad(), self.fabric.autocast():
+            return None if self.task.teacher is None else self.task.teacher(images)
+
+    def _train_epoch(self, epoch: int, progress: Progress) -> float:
+        fabric, recipe = self.fabric, self.task.recipe
+        order = torch.randperm(
+            len(self.task.train), generator=torch.Generator().manual_seed(self._seed(epoch))
+        )
+        batches = order[: self.steps * self.batch_size].view(self.steps, -1)
+        own_batches = list(batches[:, fabric.global_rank :: fabric.world_size])
+        torch.manual_seed(self._seed(epoch, 1 + fabric.global_rank))
+        self.wrapped.train()
+        total = torch.zeros((), device=fabric.device)
+        for step, batch in enumerate(self.task.train.batches(own_batches)):
+            done = (epoch * self.steps + step) / (recipe.epochs * self.steps)
+            for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
+                group["lr"] = rate * FACTORS[recipe.schedule](done)
+            self.loss.alpha = recipe.alpha * (done / recipe.alpha_ramp if done < recipe.alpha_ramp else 1)
+            images, target = self.augment(*fabric.to_device(batch))
+            loss = self.loss(self._members(images), target, self._teacher_logits(images))
+            self.optimizer.zero_grad()
+            fabric.backward(loss)
+            self.optimizer.step()
+            total += loss.detach()
+            if step % _STEPS_BETWEEN_CHECKS == 0:
+                self._require_finite(total, epoch, "loss")
+            progress.advance()
+        mean = self._require_finite(total / self.steps, epoch, "loss")
+        # The last step may have ruined the weights after its loss was taken.
+        sums = [tensor.sum().float() for tensor in chain(self.model.parameters(), self.model.buffers())]
+        self._require_finite(torch.stack(sums).isfinite().all().log(), epoch, "model")
+        return mean
+
+    def _seed(self, *keys: int) -> int:
+        return int(np.random.SeedSequence(self.task.seed, spawn_key=keys).generate_state(1)[0])
+
+    def _require_finite(self, value: Tensor, epoch: int, what: str) -> float:
+        """The mean over all processes, so that all of them stop together."""
+        mean = float(self.fabric.all_reduce(value.detach().clone().to(self.fabric.device)))  # type: ignore[arg-type]
+        if not isfinite(mean):
+            kept = f"{self.folder.checkpoint_file} keeps epoch {epoch}. " if epoch else ""
+            raise BranchifyError(
+                f"The {what} is not finite in epoch {epoch + 1}. {kept}Start a new run with a lower --lr."
+            )
+        return mean
+
+    def _validate(self) -> Tensor:
+        fabric, task = self.fabric, self.task
+        self.wrapped.eval()
+        if fabric.world_size > 1:
+            for buffer in self.model.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        batches = list(torch.arange(len(task.val)).split(max(self.batch_size // fabric.world_size, 1)))
+        # Not through DDP, nor Fabric's all_gather: both need every process to have the same number of images.
+        forward = members_of(self.model)
+
+        def run(images: Tensor) -> Tensor:
+            with fabric.autocast():
+                return forward(images.contiguous(memory_format=self.layout))
+
+        own = predict(
+            run, task.val, batches[fabric.global_rank :: fabric.world_size], task.preprocessing, fabric.device
+        )
+        shares = [own] * fabric.world_size
+        if fabric.world_size > 1:
+            torch.distributed.all_gather_object(shares, own)
+        return torch.cat([shares[i % len(shares)][i // len(shares)] for i in range(len(batches))], dim=1)
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        named = [(f"model.{name}", tensor) for name, tensor in self.model.state_dict().items()]
+        for index, state in self.optimizer.state_dict()["state"].items():
+            named += [(f"optimizer.{index}.{name}", tensor) for name, tensor in state.items()]
+        return ((name, t.to("cpu", memory_format=torch.contiguous_format, copy=True)) for name, t in named)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        weights: dict[str, Tensor] = {}
+        optimizer = self.optimizer.state_dict()
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for key, tensor in checkpoint.tensors.items():
+            owner, name = key.split(".", 1)
+            if owner == "model":
+                weights[name] = tensor
+                continue
+            index, name = name.split(".")
+            # The fused optimisers need their state in the layout of its parameter.
+            state = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
+            optimizer["state"].setdefault(int(index), {})[name] = state
+        self.model.load_state_dict(weights)
+        self.optimizer.load_state_dict(optimizer)
+        self.fabric.strategy.precision.load_state_dict(checkpoint.precision)
+        if self.fabric.is_global_zero:
+            self.folder.write_metrics(checkpoint.history)
+
+
+def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    trunk = set(model.trunk.parameters()) if isinstance(model, Ensemble) else set()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trainable if p in trunk], "lr": recipe.lr * recipe.trunk_lr_factor},
+        {"params": [p for p in trainable if p not in trunk], "lr": recipe.lr},
+    ]
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay)
+    return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+
+
+@torch.no_grad()
+def _fastest_layout(model: nn.Module, preprocessing: Preprocessing) -> torch.memory_format:
+    """channels_last, unless the model calls `view` in a way that only the usual layout allows."""
+    try:
+        model.eval()(torch.zeros(2, *preprocessing.input_size).contiguous(memory_format=torch.channels_last))
+    except RuntimeError:
+        return torch.contiguous_format
+    return torch.channels_last

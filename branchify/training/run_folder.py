@@ -1,0 +1,127 @@
+"""The files of a training run. Each is replaced whole, so a kill at any moment leaves a run that resumes."""
+
+import csv
+import io
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save as serialise
+from torch import Tensor
+
+from branchify.atomic import DRAFT_PREFIX, write_atomically
+from branchify.errors import BranchifyError, summarise
+
+FORMAT_VERSION = 1
+PLAIN = "plain"  # the folder of the run that --compare adds
+
+History = list[dict[str, float | None]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The state after `len(history)` epochs."""
+
+    history: History = field(default_factory=list)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    precision: dict[str, Any] = field(default_factory=dict)  # the loss scale of float16
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings_file = path / "run.json"
+        self.checkpoint_file = path / "checkpoint.safetensors"
+        self.metrics_file = path / "metrics.csv"
+        self.model_file = path / "model.safetensors"
+
+    def check_usable(self, resume: bool, overwrite: bool) -> None:
+        """Changes nothing, so it can come before the slow steps."""
+        if resume and overwrite:
+            raise BranchifyError("Choose one of --resume and --overwrite.")
+        if self.settings_file.exists():
+            self.read_settings()
+            if not resume and not overwrite:
+                raise BranchifyError(
+                    f"{self.path} holds a run already. Pass --resume to go on with it, --overwrite to "
+                    "replace it, or choose another folder."
+                )
+        elif self.path.is_file() or any(not item.name.startswith(".") for item in self.path.glob("*")):
+            raise BranchifyError(f"{self.path} exists and is not a run. Choose a new or empty folder.")
+
+    def start(self, settings: dict[str, Any], resume: bool) -> None:
+        settings = json.loads(json.dumps(settings))
+        if resume and self.settings_file.exists():
+            self._require_same(settings)
+        else:
+            self._clear()
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise BranchifyError(
+                    f"Cannot make {self.path}: {error.strerror}. Choose another folder."
+                ) from error
+            document = {"format_version": FORMAT_VERSION, **settings}
+            write_atomically(self.settings_file, json.dumps(document, indent=2).encode())
+        for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
+            shutil.rmtree(draft)
+
+    def _require_same(self, settings: dict[str, Any]) -> None:
+        earlier = self.read_settings()
+        if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
+            was = ", ".join(f"{name} was {earlier.get(name)!r}" for name in changed)
+            raise BranchifyError(
+                f"{self.path} was started with other settings: {was}. Resume with those, or start a new run."
+            )
+
+    def _clear(self) -> None:
+        """Files that the user added stay."""
+        if (plain := RunFolder(self.path / PLAIN)).settings_file.exists():
+            plain._clear()
+            plain.settings_file.unlink()
+        for file in (self.model_file, self.checkpoint_file, self.metrics_file):
+            file.unlink(missing_ok=True)
+
+    def read_settings(self) -> dict[str, Any]:
+        try:
+            settings: dict[str, Any] = json.loads(self.settings_file.read_bytes())
+            version = settings["format_version"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise BranchifyError(
+                f"{self.settings_file} is not the settings of a run ({summarise(error)}). "
+                "Give a folder that branchify train made, or a new one to train into."
+            ) from error
+        if version != FORMAT_VERSION:
+            raise BranchifyError(
+                f"{self.path} has format version {version!r}, and this branchify reads version "
+                f"{FORMAT_VERSION}. Update your clone of branchify and install it again."
+            )
+        return settings
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        metadata = {"history": json.dumps(checkpoint.history), "precision": json.dumps(checkpoint.precision)}
+        write_atomically(self.checkpoint_file, serialise(checkpoint.tensors, metadata))
+        self.write_metrics(checkpoint.history)
+
+    def read_checkpoint(self) -> Checkpoint:
+        if not self.checkpoint_file.exists():
+            return Checkpoint()
+        try:
+            with safe_open(self.checkpoint_file, framework="pt") as file:
+                history, precision = (json.loads(file.metadata()[key]) for key in ("history", "precision"))
+                tensors = {key: file.get_tensor(key).clone() for key in file.offset_keys()}
+            return Checkpoint(history, tensors, precision)
+        except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+            raise BranchifyError(
+                f"{self.checkpoint_file} is damaged ({summarise(error)}). Restore it, or start a new run."
+            ) from error
+
+    def write_metrics(self, history: History) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(dict.fromkeys(key for row in history for key in row)))
+        writer.writeheader()
+        writer.writerows(history)
+        write_atomically(self.metrics_file, text.getvalue().encode())

@@ -1,0 +1,64 @@
+"""Run a model over labelled images, and score what it says."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from branchify import metrics
+from branchify.ensemble import Ensemble
+from branchify.training.images import Images, Preprocessing
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """A model's outputs on one split. `member_logits` is (N, B, classes); a plain model is one member."""
+
+    split: str
+    classes: tuple[str, ...]
+    names: tuple[str, ...]
+    labels: Tensor
+    member_logits: Tensor
+
+    @property
+    def logits(self) -> Tensor:
+        return self.member_logits.mean(0)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `branchify evaluate --json` prints."""
+        scores = score(self.member_logits, self.labels)
+        members = metrics.member_accuracy(self.member_logits.softmax(-1), self.labels)
+        return {"split": self.split, "images": len(self.labels), **scores, "member_accuracy": members}
+
+    def __repr__(self) -> str:
+        return f"Evaluation({self.to_dict()})"
+
+
+def score(member_logits: Tensor, labels: Tensor) -> dict[str, float]:
+    probs, members = member_logits.mean(0).double().softmax(-1), member_logits.softmax(-1)
+    scores = {
+        f.__name__: f(probs, labels) for f in (metrics.accuracy, metrics.nll, metrics.ece, metrics.brier)
+    }
+    if len(members) > 1:
+        scores |= {f.__name__: f(members) for f in (metrics.disagreement, metrics.cosine_similarity)}
+    return scores
+
+
+def members_of(model: nn.Module, call: Callable[..., Tensor] | None = None) -> Callable[[Tensor], Tensor]:
+    """A function from images to (N, B, classes), through `call` if the model is wrapped."""
+    forward = call or model
+    return (lambda x: forward(x, members=True)) if isinstance(model, Ensemble) else lambda x: forward(x)[None]
+
+
+@torch.no_grad()
+def predict(
+    forward: Callable[[Tensor], Tensor],
+    images: Images,
+    batches: list[Tensor],
+    preprocessing: Preprocessing,
+    device: torch.device,
+) -> list[Tensor]:
+    """Each batch's member logits, on the CPU."""
+    return [forward(preprocessing.normalise(x.to(device))).float().cpu() for x, _ in images.batches(batches)]
