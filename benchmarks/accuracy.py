@@ -20,9 +20,10 @@ from benchmarks import record
 from benchmarks.cifar_subset import make_subset
 from branchify import metrics
 
-RESULTS = record.RESULTS / "accuracy.json"
 SEEDS = 3
 PLAIN = {"n": 1}
+LATE = {"split": "layer4"}
+SLOW_TRUNK = {"lr": 2e-3, "trunk_lr_factor": 0.25}
 Settings = dict[str, Any]
 
 app = typer.Typer(add_completion=False)
@@ -34,6 +35,10 @@ class Protocol:
     base: Settings
     candidates: list[Settings]
     ablations: list[Settings]  # scored like candidates, but never chosen
+
+
+def results_file(protocol: str) -> Path:
+    return record.RESULTS / f"accuracy-{protocol}.json"
 
 
 def both(*changes: Settings) -> list[Settings]:
@@ -60,7 +65,13 @@ PROTOCOLS = {
             "alpha_ramp": 0,
             "trunk_lr_factor": 1,
         },
-        [*both({}, {"split": "layer4"}, {"trunk_lr_factor": 4}, {"split": "layer4", "trunk_lr_factor": 4})],
+        [
+            *both({}, {"trunk_lr_factor": 4}, LATE, LATE | {"trunk_lr_factor": 4}),
+            *both(LATE | SLOW_TRUNK, {"split": "layer4.1"}, LATE | {"epochs": 15}),
+            PLAIN | {"split": "fc"},  # the pretrained weights as they are, none rescaled
+            {"init": "fresh"},
+            *(LATE | change for change in ({"init": "fresh"}, {"alpha": 0})),
+        ],
         [],
     ),
 }
@@ -107,13 +118,13 @@ def rounded(row: record.Row) -> record.Row:
 
 
 def train_all(runs: list[Run], cifar: Path, jobs: int) -> list[record.Row]:
-    rows = record.read(RESULTS) if RESULTS.exists() else []
-    for run in {run.protocol: run for run in runs}.values():
-        make_subset(cifar, run.data, PROTOCOLS[run.protocol].train_images)
+    protocol, data = runs[0].protocol, runs[0].data
+    make_subset(cifar, data, PROTOCOLS[protocol].train_images)
+    rows = record.read(results_file(protocol)) if results_file(protocol).exists() else []
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
         for future in as_completed(pool.submit(run.train) for run in runs if not find(rows, run)):
             rows.append(future.result())
-            record.write(RESULTS, record.environment("lightning"), rows)
+            record.write(results_file(protocol), record.environment("lightning"), rows)
     return rows
 
 
@@ -148,7 +159,7 @@ def score_on_test(runs: list[Run]) -> record.Row:
 def final(protocol: str, cifar: Path, work: Path, jobs: int = 1, deep: bool = False) -> None:
     """With --deep, also three deep ensembles of three plain models each."""
     search(protocol, cifar, work, jobs)
-    rows = record.read(RESULTS)
+    rows = record.read(results_file(protocol))
     ranked = sorted(
         PROTOCOLS[protocol].candidates, key=lambda c: -find(rows, Run(protocol, c, 0, work))["accuracy"]
     )
@@ -158,13 +169,13 @@ def final(protocol: str, cifar: Path, work: Path, jobs: int = 1, deep: bool = Fa
     plain = [Run(protocol, best_plain, seed, work) for seed in range(SEEDS * (3 if deep else 1))]
     branched = [Run(protocol, best_ensemble, seed, work) for seed in range(SEEDS)]
     rows = train_all(branched + plain, cifar, jobs)
-    rows = [row for row in rows if row["protocol"] != protocol or row["question"] != "test"]
+    rows = [row for row in rows if row["question"] != "test"]
     for seed in range(SEEDS):
         arms = {"plain": [plain[seed]], "ensemble": [branched[seed]]} | (
             {"deep": plain[seed::SEEDS]} if deep else {}
         )
         rows += [runs[0].label("test") | {"arm": arm} | score_on_test(runs) for arm, runs in arms.items()]
-    record.write(RESULTS, record.environment("lightning"), rows)
+    record.write(results_file(protocol), record.environment("lightning"), rows)
 
 
 if __name__ == "__main__":

@@ -46,5 +46,8 @@ class Scope(nn.Module):
             raise IndexError(f"No child {key!r} here, only {list(self._modules)}")
         return self.get_submodule(str(key))
 
+    def __len__(self) -> int:
+        return len(self._modules)
+
     def __iter__(self) -> Iterator[nn.Module]:
         return self.children()

@@ -21,7 +21,7 @@ _OPERATORS = """add sub mul truediv floordiv mod pow matmul neg pos abs invert a
 _MATH = "ceil floor trunc sqrt exp log log2 log10 pow prod gcd"
 _FACTORIES = """arange linspace eye zeros ones full empty rand randn randint rand_like randn_like normal
     tensor as_tensor"""
-_CASTS = "float double half bfloat16 int long bool cpu"
+_OTHER_METHODS = "float double half bfloat16 int long bool type cpu cuda nelement"
 TENSOR_ATTRIBUTES = frozenset({"shape", "dtype", "device", "T", "mT", "real", "imag", "data"})
 
 
@@ -60,4 +60,4 @@ def function_names() -> dict[Function, str]:
 
 def is_pure_method(name: str) -> bool:
     is_operator = hasattr(torch.Tensor, name) and hasattr(torch.ops.aten, name)
-    return not name.startswith("_") and (is_operator or name in _CASTS.split())
+    return not name.startswith("_") and (is_operator or name in _OTHER_METHODS.split())

@@ -27,11 +27,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     write_atomically(check_path(path), to_bytes(model))
 
 
-def to_bytes(model: nn.Module) -> bytes:
+def to_bytes(
+    model: nn.Module, tensors: dict[str, Tensor] | None = None, notes: dict[str, str] | None = None
+) -> bytes:
+    """A file's content. It may carry further tensors and metadata, which `load` ignores."""
     writer = Writer()
     record = writer.module(unwrap(model))
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _MODEL_KEY: json.dumps(record, separators=(",", ":"))}
-    return serialise(writer.tensors, metadata)
+    return serialise((tensors or {}) | writer.tensors, (notes or {}) | metadata)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
@@ -72,7 +75,7 @@ def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
     except SafetensorError as error:
         raise BranchifyError(
             f"{path} is cut short or is not a safetensors file ({summarise(error)}). "
-            "Copy it again, or write it with branchify.save."
+            "Copy it again; for a checkpoint of torch.save, build the model and use its load_state_dict."
         ) from error
     except OSError as error:
         raise BranchifyError(f"Cannot read {path} ({summarise(error)}). Check its permissions.") from error

@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 
 from branchify.introspect import first_weight, private_copy, tensors_of
 from branchify.layers import GroupedLinear, Scope
-from branchify.rewrite.budget import Choice
 from branchify.rewrite.channels import Channels
+from branchify.rewrite.cost_model import Choice
 from branchify.rewrite.emit import branch_program, resolve, trunk_program
 from branchify.rewrite.initialise import FreshWeights, fit_to
 from branchify.rewrite.split import Split

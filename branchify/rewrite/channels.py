@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
+from branchify.rewrite.classifier import logits_node
 from branchify.rewrite.facts import facts, module_of, tensors_in
 from branchify.rewrite.rules import find_rule
 from branchify.rewrite.rules.pointwise import channel_counts_in
 from branchify.rewrite.rules.registry import Dims, Layer, Op, Unsupported
 from branchify.rewrite.split import Split
-from branchify.rewrite.trace import Trace, logits_node
+from branchify.rewrite.trace import Trace
 from branchify.rewrite.widths import fix, new_width, tie
 
 

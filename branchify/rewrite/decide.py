@@ -7,8 +7,8 @@ from torch import fx
 
 from branchify.errors import BranchifyError
 from branchify.plan import Cost, LayerPlan, Part, Plan, Stage
-from branchify.rewrite.budget import Choice, cost_model
 from branchify.rewrite.channels import Channels
+from branchify.rewrite.cost_model import Choice, cost_model
 from branchify.rewrite.deviations import layer_deviations, trace_deviations
 from branchify.rewrite.grouping import choose_grouped
 from branchify.rewrite.options import Options

@@ -1,13 +1,16 @@
 """Say where the ensemble differs from what was asked for, and why."""
 
+import re
 from collections.abc import Iterator
+from operator import attrgetter
 
 from torch import nn
 
 from branchify.operations import expect
 from branchify.plan import Deviation
-from branchify.rewrite.budget import Choice
 from branchify.rewrite.channels import Channels
+from branchify.rewrite.classifier import logits_node
+from branchify.rewrite.cost_model import Choice
 from branchify.rewrite.facts import facts
 from branchify.rewrite.grouping import Grouping
 from branchify.rewrite.options import Options
@@ -23,6 +26,17 @@ def trace_deviations(trace: Trace, channels: Channels, split: Split) -> Iterator
     used = {str(node.target) for node in nodes if node.op in ("call_module", "get_attr")}
     for path in _unused(trace.skeleton, "", used):
         yield Deviation(path, "dropped as an auxiliary head or unused layer: the logits do not depend on it")
+    last = logits_node(trace.eval_graph)
+    if last in channels.ops and re.search("softmax|sigmoid", channels.ops[last].name.lower()):
+        reason = f"ends in {channels.ops[last].name}, so the head averages its results and not logits"
+        yield Deviation(facts(last).path or "forward", reason)
+    for path in dict.fromkeys(
+        str(n.target) for n in split.eval_cut.tail if n.op in ("call_module", "get_attr")
+    ):
+        held = attrgetter(path)(trace.skeleton)
+        weights = held.parameters() if isinstance(held, nn.Module) else [held]
+        if any(isinstance(weight, nn.Parameter) and not weight.requires_grad for weight in weights):
+            yield Deviation(path, "frozen in the source, but the branches have their own, which train")
     for cut in split.cuts:
         for node in cut.tail:
             if node in channels.unknown:

@@ -7,9 +7,8 @@ from torch.fx.node import map_aggregate
 
 from branchify.operations import function_names
 from branchify.rewrite.channels import Channels
-from branchify.rewrite.facts import facts, tensors_in
+from branchify.rewrite.facts import facts, storage, tensors_in
 from branchify.rewrite.split import Cut
-from branchify.rewrite.trace import storage
 from branchify.rewrite.whole_modules import kept_whole
 from branchify.rewrite.widths import Sizes, Width, size_of
 from branchify.subnet import Program, Ref, Step

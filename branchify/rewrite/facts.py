@@ -9,6 +9,9 @@ from torch.fx.node import map_aggregate, map_arg
 
 from branchify.introspect import private_copy, tensors_of
 
+# Their modules run on the meta device, and the tests of the zoo cover their forwards.
+_LIBRARIES = ("torch.nn.", "timm.", "torchvision.models.", "torchvision.ops.", "branchify.")
+
 
 @dataclass(eq=False)
 class Call:
@@ -43,6 +46,15 @@ def module_of(node: fx.Node, root: nn.Module) -> nn.Module | None:
     return root.get_submodule(str(node.target)) if node.op == "call_module" else None
 
 
+def is_users(module: nn.Module) -> bool:
+    return not type(module).__module__.startswith(_LIBRARIES)
+
+
+def storage(tensor: Tensor) -> int:
+    """The same number for a tensor and all its views."""
+    return id(tensor if tensor._base is None else tensor._base)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, dict):
         value = list(value.values())
@@ -69,7 +81,7 @@ def evaluate(node: fx.Node, module: nn.Module | None) -> Any:
     try:
         return _to_meta(target(*args, **kwargs))
     except Exception:
-        if not _is_users_code(target):
+        if not (_is_users_function(target) if module is None else is_users(module)):
             raise
     # Code that is called as it is, and not traced into, may read its input: it gets real zeros.
     args, kwargs = map_aggregate((args, kwargs), _to_zeros)
@@ -82,7 +94,7 @@ def evaluate(node: fx.Node, module: nn.Module | None) -> Any:
         return _to_meta(target(*args, **kwargs))
 
 
-def _is_users_code(function: Any) -> bool:
+def _is_users_function(function: Any) -> bool:
     package = (getattr(function, "__module__", None) or "torch").partition(".")[0]
     return package not in ("torch", "torchvision", "timm", "builtins", "_operator", "math", "branchify")
 

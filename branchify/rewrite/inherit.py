@@ -7,8 +7,8 @@ from math import prod, sqrt
 import torch
 from torch import Tensor, nn
 
-from branchify.rewrite.budget import Choice
 from branchify.rewrite.channels import Channels
+from branchify.rewrite.cost_model import Choice
 from branchify.rewrite.facts import module_of
 from branchify.rewrite.initialise import FreshWeights
 from branchify.rewrite.rules.registry import Dims

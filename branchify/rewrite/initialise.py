@@ -74,7 +74,7 @@ class FreshWeights:
             return torch.empty(shape, dtype=old.dtype, device="meta")
         if name in _RESET:
             return old.new_full(shape, _RESET[name])
-        if not old.is_floating_point() or not (isinstance(old, nn.Parameter) or name in ("weight", "bias")):
+        if not old.is_floating_point() or not (isinstance(old, nn.Parameter) or self._is_frozen_norm(path)):
             return fit_to(old, shape)
         if path not in self._patterns:
             self._patterns[path] = self._read_pattern(path, old)
@@ -88,6 +88,11 @@ class FreshWeights:
         if pattern.is_uniform:
             return values.uniform_(mean - sqrt(3) * spread, mean + sqrt(3) * spread)
         return values.normal_(mean, spread)
+
+    def _is_frozen_norm(self, path: str) -> bool:
+        """It keeps in buffers what was learned. Other buffers are constants."""
+        owner, _, name = path.rpartition(".")
+        return name in ("weight", "bias") and hasattr(self.source.get_submodule(owner), "running_var")
 
     def _read_pattern(self, path: str, old: Tensor) -> _Pattern:
         module, reference = self._references[path]

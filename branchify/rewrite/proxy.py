@@ -1,10 +1,13 @@
 """The stand-in that a forward receives for each tensor and size while it is traced."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.node import map_aggregate
 
 from branchify.operations import expect
 from branchify.rewrite.facts import DoesNotRun, facts
@@ -24,6 +27,9 @@ class ValueProxy(fx.Proxy):
         found = getattr(value, name)
         if name in ("ndim", "dim", "ndimension"):
             return found
+        if name == "device" and self.node.op == "get_attr":
+            # Or the weight would be copied to wherever its device is asked for.
+            return self.tracer.current_device()  # type: ignore[attr-defined]
         if callable(found):
             return super().__getattr__(name)
         return self.tracer.create_proxy("call_function", getattr, (self, name), {})
@@ -36,7 +42,20 @@ class ValueProxy(fx.Proxy):
         return bool(_settle(condition))
 
     def __index__(self) -> int:
-        return operator.index(_settle(self))
+        value = _settle(self)
+        next(iter(reversed(self.node.graph.nodes))).meta["asked_at"] = _callers_instruction()
+        return operator.index(value)
+
+    @classmethod
+    def __torch_function__(cls, orig_method: Any, types: Any, args: Any = None, kwargs: Any = None) -> Any:
+        # torch asks each size for its number while it picks an overload, and then hands the call to us.
+        # Nothing was decided by that number, so its guard goes.
+        proxies: list[Any] = []
+        map_aggregate((args, kwargs), proxies.append)
+        graph, here = next(p for p in proxies if isinstance(p, cls)).node.graph, _callers_instruction()
+        for node in list(takewhile(lambda node: node.meta.get("asked_at") == here, reversed(graph.nodes))):
+            graph.erase_node(node)
+        return super().__torch_function__(orig_method, types, args, kwargs)
 
     def __int__(self) -> int:
         return int(_settle(self))
@@ -69,6 +88,11 @@ class ValueProxy(fx.Proxy):
 
     def __itruediv__(self, other: Any) -> fx.Proxy:
         return self._augment(operator.itruediv, operator.truediv, other)
+
+
+def _callers_instruction() -> tuple[object, int]:
+    frame = sys._getframe(2)
+    return frame.f_code, frame.f_lasti
 
 
 def length(item: Any) -> Any:

@@ -7,7 +7,7 @@ from math import floor, gcd, lcm, prod, sqrt
 import numpy as np
 
 from branchify.plan import Cost
-from branchify.rewrite.budget import Choice, CostModel, Term
+from branchify.rewrite.cost_model import Choice, CostModel, Term
 from branchify.rewrite.rules.registry import Connection
 from branchify.rewrite.search import Array, Quadratic, refine, relax, round_by_kind
 from branchify.rewrite.trace import BATCH

@@ -6,9 +6,10 @@ from itertools import pairwise
 from torch import Tensor, fx, nn
 
 from branchify.errors import BranchifyError, did_you_mean
+from branchify.rewrite.classifier import require_classifier
 from branchify.rewrite.facts import facts
 from branchify.rewrite.stages import POOLED, Outline, enclosing, outline, stage_starts
-from branchify.rewrite.trace import Trace, no_classifier
+from branchify.rewrite.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -41,40 +42,39 @@ class Split:
 
 
 def split(trace: Trace, requested: str | None) -> Split:
-    shape = outline(trace.eval_graph, trace.skeleton)
-    _require_classifier(shape, trace.skeleton)
-    starts = stage_starts(shape, trace.skeleton)
-    valid = {path: i for path, i in shape.starts.items() if shape.weighted[0] < i <= shape.weighted[-1]}
+    layout = outline(trace.eval_graph, trace.skeleton)
+    _require_classifier(layout, trace.skeleton)
+    starts = stage_starts(layout, trace.skeleton)
+    valid = {path: i for path, i in layout.starts.items() if layout.weighted[0] < i <= layout.weighted[-1]}
     if not valid:
         raise BranchifyError("The model is too small to split: it needs a layer to share and one to branch.")
-    name = _default_split(shape, starts, valid) if requested is None else requested
+    name = _default_split(layout, starts, valid) if requested is None else requested
     if name not in valid:
-        raise _unknown_split(name, valid, [shape.name_at(start) or "" for start in starts])
+        raise _unknown_split(name, valid, [layout.name_at(start) or "" for start in starts])
     eval_cut, train_cut = (_cut(graph, name) for graph in trace.graphs)
     if _shapes(eval_cut) != _shapes(train_cut):
         raise BranchifyError(
             f"Different tensors reach {name} in train and in eval mode. Choose another split."
         )
-    pooled = frozenset(node for node in shape.nodes if shape.strides.get(node, POOLED) == POOLED)
-    return Split(name, eval_cut, train_cut, _stages(shape, starts, name), pooled)
+    pooled = frozenset(node for node in layout.nodes if layout.strides.get(node, POOLED) == POOLED)
+    return Split(name, eval_cut, train_cut, _stages(layout, starts, name), pooled)
 
 
-def _require_classifier(shape: Outline, skeleton: nn.Module) -> None:
-    if not shape.on_feature_maps():
+def _require_classifier(layout: Outline, skeleton: nn.Module) -> None:
+    if not layout.on_feature_maps():
         raise BranchifyError("The model's forward runs no conv on a feature map. Pass a CNN for images.")
-    name, last = list(skeleton.named_children())[-1]
-    if isinstance(last, nn.Identity) and shape.weighted[-1] in shape.on_feature_maps():
-        raise no_classifier(f"{name} is an Identity, so it returns pooled features")
+    last = layout.weighted[-1]
+    require_classifier(skeleton, facts(layout.nodes[last]).path, last not in layout.on_feature_maps())
 
 
-def _default_split(shape: Outline, starts: list[int], valid: dict[str, int]) -> str:
+def _default_split(layout: Outline, starts: list[int], valid: dict[str, int]) -> str:
     """The last two stages, or the last of two, or the second half of a network that has no stages."""
     if starts:
-        return shape.name_at(starts[-2:][0] if len(starts) > 1 else starts[0]) or ""
+        return layout.name_at(starts[-2:][0] if len(starts) > 1 else starts[0]) or ""
 
     def rank(path: str) -> tuple[bool, int, float]:
-        before = sum(position < valid[path] for position in shape.on_feature_maps())
-        off_centre = abs(before / len(shape.on_feature_maps()) - 0.5)
+        before = sum(position < valid[path] for position in layout.on_feature_maps())
+        off_centre = abs(before / len(layout.on_feature_maps()) - 0.5)
         return off_centre > 0.25, path.count("."), off_centre
 
     return min(valid, key=rank)
@@ -106,15 +106,15 @@ def _shapes(cut: Cut) -> list[object]:
     return [value.shape if isinstance(value, Tensor) else type(value) for value in values]
 
 
-def _stages(shape: Outline, starts: list[int], split_name: str) -> list[StageNodes]:
-    names = {0: "stem"} | {start: shape.name_at(start) or "" for start in starts}
-    last_on_map = shape.on_feature_maps()[-1]
-    if after := [position for position in shape.weighted if position > last_on_map]:
+def _stages(layout: Outline, starts: list[int], split_name: str) -> list[StageNodes]:
+    names = {0: "stem"} | {start: layout.name_at(start) or "" for start in starts}
+    last_on_map = layout.on_feature_maps()[-1]
+    if after := [position for position in layout.weighted if position > last_on_map]:
         on_maps = (
-            i for i in range(last_on_map, after[0]) if shape.strides.get(shape.nodes[i], POOLED) != POOLED
+            i for i in range(last_on_map, after[0]) if layout.strides.get(layout.nodes[i], POOLED) != POOLED
         )
         names[max(on_maps) + 1] = "classifier"
-    cut_at = shape.starts[split_name]
+    cut_at = layout.starts[split_name]
     names[cut_at] = split_name
-    bounds = pairwise([*sorted(names), len(shape.nodes)])
-    return [StageNodes(names[start], start < cut_at, shape.nodes[start:stop]) for start, stop in bounds]
+    bounds = pairwise([*sorted(names), len(layout.nodes)])
+    return [StageNodes(names[start], start < cut_at, layout.nodes[start:stop]) for start, stop in bounds]

@@ -88,38 +88,40 @@ def _unpadded_kernel(module: nn.Module | None) -> int:
     return _largest(module.kernel_size) if isinstance(module, nn.Conv2d) and module.padding == (0, 0) else 1
 
 
-def stage_starts(shape: Outline, skeleton: nn.Module) -> list[int]:
+def stage_starts(layout: Outline, skeleton: nn.Module) -> list[int]:
     """The position at which each stage after the first begins."""
     reductions: list[int] = []
     coarsest = 0.0
-    for position in shape.on_feature_maps():
-        node = shape.nodes[position]
+    for position in layout.on_feature_maps():
+        node = layout.nodes[position]
         # A dilated stage stands in for a strided one.
         dilation = _largest(getattr(module_of(node, skeleton), "dilation", 1))
-        if (level := shape.strides[node] * dilation) > coarsest:
+        if (level := layout.strides[node] * dilation) > coarsest:
             coarsest = level
-            reductions.append(position if dilation > 1 else _first_at_its_stride(shape, position, reductions))
-    bounds = [*reductions, len(shape.nodes)]
-    starts = (_block_boundary(shape, *bounds[i - 1 : i + 2]) for i in range(1, len(reductions)))
-    return sorted({start for start in starts if start is not None and start > shape.weighted[0]})
+            reductions.append(
+                position if dilation > 1 else _first_at_its_stride(layout, position, reductions)
+            )
+    bounds = [*reductions, len(layout.nodes)]
+    starts = (_block_boundary(layout, *bounds[i - 1 : i + 2]) for i in range(1, len(reductions)))
+    return sorted({start for start in starts if start is not None and start > layout.weighted[0]})
 
 
-def _first_at_its_stride(shape: Outline, position: int, earlier: list[int]) -> int:
-    stride = shape.strides[shape.nodes[position]]
+def _first_at_its_stride(layout: Outline, position: int, earlier: list[int]) -> int:
+    stride = layout.strides[layout.nodes[position]]
     candidates = range(earlier[-1] + 1 if earlier else 0, position + 1)
-    return next(i for i in candidates if shape.strides.get(shape.nodes[i]) == stride)
+    return next(i for i in candidates if layout.strides.get(layout.nodes[i]) == stride)
 
 
-def _block_boundary(shape: Outline, previous: int, reduction: int, following: int) -> int | None:
+def _block_boundary(layout: Outline, previous: int, reduction: int, following: int) -> int | None:
     """The start of the largest module with this reduction alone, or its end if no layer follows in it."""
     first = last = reduction
-    for path in enclosing(shape.nodes[reduction]):
+    for path in enclosing(layout.nodes[reduction]):
         first = last = reduction
-        while path in enclosing(shape.nodes[first - 1]):
+        while path in enclosing(layout.nodes[first - 1]):
             first -= 1
-        while path in enclosing(shape.nodes[last + 1]):
+        while path in enclosing(layout.nodes[last + 1]):
             last += 1
         if previous < first and last < following:
             break
-    start = first if any(reduction <= position <= last for position in shape.weighted) else last + 1
-    return min((position for position in shape.starts.values() if position >= start), default=None)
+    start = first if any(reduction <= position <= last for position in layout.weighted) else last + 1
+    return min((position for position in layout.starts.values() if position >= start), default=None)

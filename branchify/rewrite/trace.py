@@ -1,19 +1,24 @@
-"""Trace a weightless copy of the source, once in each mode, and refuse what cannot be a branched CNN."""
+"""Trace a weightless copy of the source, once in each mode, and explain why where that cannot be done."""
 
+import pickle
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from branchify.errors import BranchifyError, summarise
 from branchify.introspect import first_weight, format_size, private_copy
 from branchify.limits import InputSize
-from branchify.operations import expect
-from branchify.rewrite.facts import DoesNotRun, facts, tensors_in
+from branchify.rewrite.classifier import keep_eval_logits, keep_train_logits, logits_node, require_cnn
+from branchify.rewrite.facts import DoesNotRun, facts
+from branchify.rewrite.fidelity import first_unfaithful
 from branchify.rewrite.proxy import DataDependent
 from branchify.rewrite.rules import is_leaf
-from branchify.rewrite.tracer import HiddenGradient, ValueTracer
+from branchify.rewrite.tracer import Untraceable, ValueTracer
 
 # More than one, so that the batch axis never passes for a broadcast one and norms can train.
 BATCH = 2
@@ -35,46 +40,28 @@ class Trace:
 
 
 def trace(model: nn.Module, input_size: InputSize) -> Trace:
-    _refuse_other_architectures(model)
+    require_cnn(model)
     skeleton = private_copy(model, "meta")
     for module in skeleton.modules():
         _register_plain_tensors(module)
+    example = torch.empty(BATCH, *input_size, dtype=first_weight(skeleton).dtype, device="meta")
     opaque: set[nn.Module] = set()
-    # A module that proves opaque in one mode must be so in both.
+    # Until no more modules prove opaque: one that does so late must be opaque in both graphs.
     while True:
-        eval_graph = _trace_mode(skeleton, input_size, opaque, training=False)
-        opaque_in_eval = len(opaque)
-        train_graph = _trace_mode(skeleton, input_size, opaque, training=True)
-        if len(opaque) == opaque_in_eval:
-            break
-    return Trace(skeleton, eval_graph, train_graph, input_size, facts(logits_node(eval_graph)).value.shape[1])
-
-
-def logits_node(graph: fx.Graph) -> fx.Node:
-    return graph.output_node().all_input_nodes[0]
-
-
-def _refuse_other_architectures(model: nn.Module) -> None:
-    modules = dict(model.named_modules())
-    convs = sum(isinstance(module, nn.Conv2d) for module in modules.values())
-    linears = sum(isinstance(module, nn.Linear) for module in modules.values())
-    attention = next((path for path, module in modules.items() if "Attention" in type(module).__name__), None)
-    if attention and linears > 4 * convs:
-        raise BranchifyError(
-            f"{type(model).__name__} is a vision transformer (attention at {attention}), and only "
-            "convolutional networks can be branched. Choose a CNN such as resnet50 or convnext_tiny."
-        )
-    if not convs:
-        raise BranchifyError(f"{type(model).__name__} has no nn.Conv2d layer. Pass a CNN for images.")
-    if getattr(model, "num_classes", None) == 0:
-        raise no_classifier("it has num_classes=0")
-
-
-def no_classifier(evidence: str) -> BranchifyError:
-    return BranchifyError(
-        f"The model has no classifier: {evidence}. Branches are combined by their logits, so build it "
-        "with num_classes above 0 and without features_only, or wrap it in a module that adds a head."
-    )
+        skeleton.train(False)
+        with _explained(tracer := ValueTracer(example, is_leaf, opaque)):
+            eval_graph = tracer.trace(skeleton)
+            keep_eval_logits(eval_graph, BATCH)
+        known = len(opaque)
+        if (path := first_unfaithful(model, skeleton, eval_graph, tracer.finished)) is not None:
+            opaque.add(_to_keep_whole(skeleton, path, opaque))
+        skeleton.train(True)
+        with _explained(tracer := ValueTracer(example, is_leaf, opaque)):
+            train_graph = tracer.trace(skeleton)
+            keep_train_logits(train_graph, logits_node(eval_graph))
+        if len(opaque) == known:
+            classes = facts(logits_node(eval_graph)).value.shape[1]
+            return Trace(skeleton, eval_graph, train_graph, input_size, classes)
 
 
 def _register_plain_tensors(module: nn.Module) -> None:
@@ -85,19 +72,26 @@ def _register_plain_tensors(module: nn.Module) -> None:
             module.register_buffer(name, value, persistent=False)
 
 
-def _trace_mode(
-    skeleton: nn.Module, input_size: InputSize, opaque: set[nn.Module], training: bool
-) -> fx.Graph:
-    skeleton.train(training)
-    example = torch.empty(BATCH, *input_size, dtype=first_weight(skeleton).dtype, device="meta")
-    tracer = ValueTracer(example, is_leaf, opaque)
-    random_before = _random_state()
+def _to_keep_whole(skeleton: nn.Module, path: str, opaque: set[nn.Module]) -> nn.Module:
+    """The module at `path`, or the one around it if it was called as it is and so got the wrong input."""
+    while path and ((module := skeleton.get_submodule(path)) in opaque or is_leaf(module)):
+        path = path.rpartition(".")[0]
+    if not path:
+        raise BranchifyError(
+            f"{type(skeleton).__name__}.forward gives another result when traced than when run. It probably "
+            "tests a tensor's type or device: move that code into a small module of its own."
+        )
+    return skeleton.get_submodule(path)
+
+
+@contextmanager
+def _explained(tracer: ValueTracer) -> Iterator[None]:
+    size, random_before = format_size(tracer.example.shape[1:]), _random_state()
     try:
-        graph = tracer.trace(skeleton)
-        _keep_logits(graph, training)
+        yield
     except DoesNotRun as failure:
         raise BranchifyError(
-            f"The model does not run at input size {format_size(input_size)}: {failure.path or 'forward'} "
+            f"The model does not run at input size {size}: {failure.path or 'forward'} "
             f"raised {summarise(failure.cause)}. Pass an input_size (channels, height, width) that it takes."
         ) from failure.cause
     except DataDependent as error:
@@ -106,68 +100,27 @@ def _trace_mode(
             "which a trace cannot follow. Use torch.where, or move that code into a function decorated "
             "with torch.fx.wrap."
         ) from error
-    except HiddenGradient as error:
-        raise BranchifyError(
-            f"{type(skeleton).__name__}.forward uses torch.no_grad or an autograd.Function, whose effect on "
-            "gradients a trace would lose. Freeze layers with requires_grad_(False), or move that code into "
-            "a small module of its own."
-        ) from error
+    except Untraceable as error:
+        raise BranchifyError(f"{_running(tracer)} {error}, or move that code into a small module.") from error
     except BranchifyError:
         raise
     except Exception as error:
         raise BranchifyError(
-            f"{_running(tracer)} failed when traced at input size {format_size(input_size)} "
-            f"({summarise(error)}). Check the input_size; if the model runs at it, move the failing code "
-            "into a function decorated with torch.fx.wrap."
+            f"{_running(tracer)} failed when traced at input size {size} ({summarise(error)}). "
+            "Check the input_size; if the model runs at it, move the failing code into a small module."
         ) from error
     if _random_state() != random_before:
         raise BranchifyError(
             "The model's forward draws random numbers that do not depend on its input, and a trace would "
             "freeze them. Draw them from the input, as torch.rand_like(x) does, or use DropPath or Dropout."
         )
-    return graph
 
 
-def _random_state() -> tuple[object, bytes]:
-    return random.getstate(), torch.get_rng_state().numpy().tobytes()
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 def _running(tracer: ValueTracer) -> str:
     path = tracer.calls[-1].path if tracer.calls else ""
     kind = type(tracer.root.get_submodule(path)).__name__
     return f"{path} ({kind})" if path else f"{kind}.forward"
-
-
-def _keep_logits(graph: fx.Graph, training: bool) -> None:
-    output = graph.output_node()
-    if training and output.all_input_nodes:
-        # Auxiliary heads follow the main logits, in a tuple or in a node that builds a named one.
-        first = output.all_input_nodes[0]
-        output.args = (first.all_input_nodes[0] if isinstance(first.target, type) else first,)
-    _drop_unused(graph)
-    for node in graph.nodes:
-        if node is not output and isinstance(facts(node).value, DoesNotRun):
-            raise facts(node).value
-    result = output.args[0]
-    value = facts(result).value if isinstance(result, fx.Node) else result
-    if not isinstance(value, Tensor):
-        raise no_classifier("its forward returns several values, not one tensor of logits")
-    if value.ndim != 2 or value.shape[0] != BATCH:
-        raise no_classifier(f"a batch of {BATCH} gives shape {tuple(value.shape)}, not (batch, classes)")
-
-
-def storage(tensor: Tensor) -> int:
-    """The same number for a tensor and all its views."""
-    return id(tensor if tensor._base is None else tensor._base)
-
-
-def _drop_unused(graph: fx.Graph) -> None:
-    """Unlike fx's own pass, this keeps an in-place operation whose result is read through another name."""
-    read_later: set[int] = set()
-    for node in reversed(graph.nodes):
-        is_root = node.op in ("output", "placeholder") or node.target is expect
-        if node.users or is_root or any(storage(tensor) in read_later for tensor in facts(node).writes):
-            given = [facts(source).value for source in node.all_input_nodes]
-            read_later.update(map(storage, tensors_in(given)))
-        else:
-            graph.erase_node(node)

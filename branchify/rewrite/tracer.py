@@ -1,7 +1,7 @@
 """An fx tracer that runs each operation on meta tensors as it records it, so that shapes are known."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
+from branchify.introspect import tensors_of
 from branchify.meta_kernels import FastMeta
 from branchify.operations import functions
-from branchify.rewrite.facts import Call, DoesNotRun, Facts, evaluate, facts, module_of, tensors_in
+from branchify.rewrite.facts import Call, DoesNotRun, Facts, evaluate, facts, is_users, module_of, tensors_in
 from branchify.rewrite.proxy import DataDependent, ValueProxy, is_instance, length
 
-_FACTORIES = ("zeros", "ones", "empty", "full", "rand", "randn", "arange", "linspace", "eye")
+_TAKE_SIZES = ("zeros", "ones", "empty", "full", "rand", "randn", "arange", "linspace", "eye")
 
 
-class HiddenGradient(Exception):
-    """Code runs under no_grad or in an autograd.Function, and a trace would lose that."""
+class Untraceable(Exception):
+    """A trace would lose something. The message says what the module does, and one way round."""
 
 
 class ValueTracer(fx.Tracer):
@@ -35,12 +36,14 @@ class ValueTracer(fx.Tracer):
         self.is_leaf = is_leaf
         self.opaque = opaque
         self.calls: list[Call] = []
+        self.finished: list[Call] = []
         self.evaluating = False
         self.patches = ExitStack()
 
     def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
+        self.held = [tensor for _, tensor in tensors_of(root)]
         with self.patches, torch.enable_grad(), FastMeta():
-            for name in _FACTORIES:
+            for name in _TAKE_SIZES:
                 self._record_calls_of(name)
             return super().trace(root)
 
@@ -85,12 +88,14 @@ class ValueTracer(fx.Tracer):
         call = Call(self.path_of_module(m), (*args, *kwargs.values()))
         callers, node_count, is_leaf = self.calls, len(self.graph.nodes), self.is_leaf_module(m, call.path)
         self.calls = [*callers, call]
+        finished = len(self.finished)
         try:
             if is_leaf:
                 call.result = self.create_proxy("call_module", call.path, args, kwargs)
             else:
                 self._show_values_to_builtins(m)
-                call.result = forward(*args, **kwargs)
+                with _stateless(m):
+                    call.result = forward(*args, **kwargs)
         except (DataDependent, DoesNotRun):
             raise
         except Exception:
@@ -98,10 +103,12 @@ class ValueTracer(fx.Tracer):
                 raise
             for node in reversed(list(self.graph.nodes)[node_count:]):
                 self.graph.erase_node(node)
+            del self.finished[finished:]
             self.opaque.add(m)
             self.calls = callers
             return self.call_module(m, forward, args, kwargs)
         self.calls = callers
+        self.finished.append(call)
         return call.result
 
     def _show_values_to_builtins(self, module: nn.Module) -> None:
@@ -113,6 +120,19 @@ class ValueTracer(fx.Tracer):
             if name not in names:
                 names[name] = replacement
                 self.patches.callback(names.pop, name)
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, torch.device) and a.type == "meta":
+            return self.current_device().node
+        if isinstance(a, Tensor) and a.is_meta and not any(a is held for held in self.held):
+            raise Untraceable("makes a constant on the device of its weights. Register it as a buffer")
+        return super().create_arg(a)
+
+    def current_device(self) -> fx.Proxy:
+        """Stands for the device of the weights, which are on the meta device only while tracing."""
+        nodes = (n for n in reversed(self.graph.nodes) if facts(n).reads_image)
+        latest = next(node for node in nodes if isinstance(facts(node).value, Tensor))
+        return self.create_proxy("call_function", getattr, (self.proxy(latest), "device"), {})
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
@@ -134,7 +154,10 @@ class ValueTracer(fx.Tracer):
         finally:
             self.evaluating = False
         if not torch.is_grad_enabled() and tensors_in(known.value):
-            raise HiddenGradient
+            raise Untraceable(
+                "uses torch.no_grad or an autograd.Function, whose effect on gradients a trace would lose. "
+                "Freeze layers with requires_grad_(False)"
+            )
         known.writes = [tensor for tensor, version in versions if tensor._version != version]
         return node
 
@@ -146,3 +169,27 @@ class ValueTracer(fx.Tracer):
         if node.op == "output":
             return None
         return evaluate(node, module_of(node, self.root))
+
+
+@contextmanager
+def _stateless(module: nn.Module) -> Iterator[None]:
+    """A forward that counts its calls or rebinds a buffer would do so only once, while it is traced."""
+
+    def state() -> dict[str, object]:
+        numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+        return numbers | {name: id(buffer) for name, buffer in module._buffers.items()}
+
+    if not is_users(module):
+        yield
+        return
+    attributes, buffers, before = dict(vars(module)), dict(module._buffers), state()
+    try:
+        yield
+        after = state()
+    finally:
+        module._buffers.update(buffers)
+        vars(module).update(attributes)
+    if changed := [name for name in before if after.get(name, before[name]) != before[name]]:
+        raise Untraceable(
+            f"assigns to self.{changed[0]}, which a trace would freeze. Update a buffer in place"
+        )

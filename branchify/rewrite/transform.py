@@ -104,10 +104,11 @@ def _require_that_it_runs(ensemble: Ensemble) -> None:
         if isinstance(failure.__cause__, BranchifyError):
             # A guard objects, and only the batch size differs from the trace's.
             raise BranchifyError(
-                f"The model's path depends on its batch size, as with int(len(x)) or a loop over the images: "
-                f"{failure.__cause__.args[0].partition(' decides')[0]} must treat the batch as one tensor."
-            ) from None
+                "The model's path depends on its batch size, as with int(len(x)) or a loop over the images. "
+                "Treat the batch as one tensor, or move that code into a small module."
+            ) from failure.__cause__
         raise BranchifyError(
-            f"The ensemble does not run once resized: {failure}. That layer probably holds a channel count "
-            "in an attribute of its own: name it with branchify.register_rule, or split after the layer."
+            f"The ensemble does not run once resized: {failure}. That layer probably ignores its groups, or "
+            "holds a channel count in an attribute of its own: describe it with branchify.register_rule, or "
+            "split after it."
         ) from failure.__cause__

@@ -61,7 +61,10 @@ def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.M
         folder = RunFolder(path)
         folder.read_settings()
         if not folder.model_file.exists():
-            raise BranchifyError(f"The run in {path} has not finished. Repeat its command with --resume.")
+            raise BranchifyError(
+                f"The run in {path} has not finished. Repeat its command with --resume, "
+                f"or evaluate {folder.checkpoint_file.name} in it."
+            )
         path = folder.model_file
     network = load(path, source)
     if not {"class_names", "preprocessing"} <= set(vars(network)):

@@ -74,7 +74,7 @@ class _Decoder(Dataset[Tensor | BranchifyError]):
             arrays = [self.to_bytes(open_image(self.samples[index], self.channels)) for index in indices]
         except BranchifyError as error:
             return error  # raised in a worker, its message would gain a traceback
-        return torch.from_numpy(np.stack(arrays))
+        return torch.from_numpy(np.stack(arrays)).contiguous()
 
 
 class Images:

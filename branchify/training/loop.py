@@ -1,7 +1,6 @@
 """The training loop, on Lightning Fabric. An epoch is seeded by its number, so resuming changes nothing."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from math import isfinite
@@ -55,7 +54,10 @@ class Trainer:
         self.steps = len(task.train) // self.batch_size
 
     def fit(self, title: str) -> Tensor:
-        """Train from the folder's checkpoint to the last epoch, and give the validation member logits."""
+        """Train to the last epoch, and give the validation member logits.
+
+        If the folder has a checkpoint, the model must be the one loaded from it.
+        """
         checkpoint, epochs = self.folder.read_checkpoint(), self.task.recipe.epochs
         history = checkpoint.history
         if history:
@@ -80,7 +82,9 @@ class Trainer:
                 history.append(row)
                 if shown:
                     precision = self.fabric.strategy.precision.state_dict()
-                    self.folder.write_checkpoint(Checkpoint(history, dict(self._tensors()), precision))
+                    self.folder.write_checkpoint(
+                        self.model, Checkpoint(history, self._optimizer_state(), precision)
+                    )
                 progress.end_epoch(row)
         return self._validate() if members is None else members
 
@@ -89,7 +93,7 @@ class Trainer:
 
     def _teacher_logits(self, images: Tensor) -> Tensor | None:
         with torch.no_grad(), self.fabric.autocast():
-            return None if self.task.teacher is None else self.task.teacher(images)
+            return None if self.task.teacher is None else self.task.teacher(images.contiguous())
 
     def _train_epoch(self, epoch: int, progress: Progress) -> float:
         fabric, recipe = self.fabric, self.task.recipe
@@ -156,26 +160,21 @@ class Trainer:
             torch.distributed.all_gather_object(shares, own)
         return torch.cat([shares[i % len(shares)][i // len(shares)] for i in range(len(batches))], dim=1)
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        named = [(f"model.{name}", tensor) for name, tensor in self.model.state_dict().items()]
-        for index, state in self.optimizer.state_dict()["state"].items():
-            named += [(f"optimizer.{index}.{name}", tensor) for name, tensor in state.items()]
-        return ((name, t.to("cpu", memory_format=torch.contiguous_format, copy=True)) for name, t in named)
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        return {
+            f"{index}.{name}": tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for index, state in self.optimizer.state_dict()["state"].items()
+            for name, tensor in state.items()
+        }
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        weights: dict[str, Tensor] = {}
         optimizer = self.optimizer.state_dict()
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        for key, tensor in checkpoint.tensors.items():
-            owner, name = key.split(".", 1)
-            if owner == "model":
-                weights[name] = tensor
-                continue
-            index, name = name.split(".")
+        for key, tensor in checkpoint.optimizer.items():
+            index, name = key.split(".")
             # The fused optimisers need their state in the layout of its parameter.
             state = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
             optimizer["state"].setdefault(int(index), {})[name] = state
-        self.model.load_state_dict(weights)
         self.optimizer.load_state_dict(optimizer)
         self.fabric.strategy.precision.load_state_dict(checkpoint.precision)
         if self.fabric.is_global_zero:
@@ -198,6 +197,7 @@ def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 def _fastest_layout(model: nn.Module, preprocessing: Preprocessing) -> torch.memory_format:
     """channels_last, unless the model calls `view` in a way that only the usual layout allows."""
     try:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         model.eval()(torch.zeros(2, *preprocessing.input_size).contiguous(memory_format=torch.channels_last))
     except RuntimeError:
         return torch.contiguous_format

@@ -9,24 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save as serialise
-from torch import Tensor
+from torch import Tensor, nn
 
 from branchify.atomic import DRAFT_PREFIX, write_atomically
+from branchify.deploy.files import to_bytes
 from branchify.errors import BranchifyError, summarise
 
 FORMAT_VERSION = 1
 PLAIN = "plain"  # the folder of the run that --compare adds
+_OPTIMIZER = "optimizer."
 
 History = list[dict[str, float | None]]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The state after `len(history)` epochs."""
+    """What resuming needs beside the model, after `len(history)` epochs."""
 
     history: History = field(default_factory=list)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    optimizer: dict[str, Tensor] = field(default_factory=dict)  # by "INDEX.NAME"
     precision: dict[str, Any] = field(default_factory=dict)  # the loss scale of float16
 
 
@@ -101,9 +102,11 @@ class RunFolder:
             )
         return settings
 
-    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        metadata = {"history": json.dumps(checkpoint.history), "precision": json.dumps(checkpoint.precision)}
-        write_atomically(self.checkpoint_file, serialise(checkpoint.tensors, metadata))
+    def write_checkpoint(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        """It is a saved model too, so that resuming does not depend on what `transform` would build today."""
+        notes = {"history": json.dumps(checkpoint.history), "precision": json.dumps(checkpoint.precision)}
+        tensors = {_OPTIMIZER + key: tensor for key, tensor in checkpoint.optimizer.items()}
+        write_atomically(self.checkpoint_file, to_bytes(model, tensors, notes))
         self.write_metrics(checkpoint.history)
 
     def read_checkpoint(self) -> Checkpoint:
@@ -112,7 +115,8 @@ class RunFolder:
         try:
             with safe_open(self.checkpoint_file, framework="pt") as file:
                 history, precision = (json.loads(file.metadata()[key]) for key in ("history", "precision"))
-                tensors = {key: file.get_tensor(key).clone() for key in file.offset_keys()}
+                keys = (key for key in file.offset_keys() if key.startswith(_OPTIMIZER))
+                tensors = {key.removeprefix(_OPTIMIZER): file.get_tensor(key).clone() for key in keys}
             return Checkpoint(history, tensors, precision)
         except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise BranchifyError(

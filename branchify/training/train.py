@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from branchify.deploy.files import save, to_bytes
+from branchify.deploy.files import load, save, to_bytes
 from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError, missing_extra
 from branchify.introspect import private_copy, unwrap
@@ -146,10 +146,13 @@ def train(
         **asdict(chosen),
     }
     names, evaluations = tuple(sample.name for sample in dataset.splits[held_out]), []
-    for job, network in zip(jobs, models, strict=True):
+    for index, job in enumerate(jobs):
         _on_first_process(
             fabric, partial(job.folder.start, settings | {"groups": job.groups, "init": job.init}, resume)
         )
+        if job.folder.checkpoint_file.exists():
+            models[index] = load(job.folder.checkpoint_file, source)
+        network = models[index]
         with torch.random.fork_rng(devices=[]):
             members = Trainer(fabric, network, task, job.folder).fit(job.title)
         network.to("cpu", memory_format=torch.contiguous_format).eval().zero_grad()  # type: ignore[call-overload]

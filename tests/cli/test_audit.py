@@ -2,22 +2,17 @@ import inspect
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import branchify
-from branchify.cli import main
 from tests.support import SMALL, small_net
 
 
 @pytest.fixture
-def run(capsys):
-    def run(*args):
-        with pytest.raises(SystemExit) as ending:
-            main(["audit", *map(str, args)])
-        return (ending.value.code or 0, *capsys.readouterr())
-
-    return run
+def run(command):
+    return partial(command, "audit")
 
 
 def test_installed_command_reproduces_table_1_from_any_folder(tmp_path):

@@ -71,15 +71,15 @@ def test_every_parameter_gets_a_gradient(branched, images):
 
 
 def test_eval_is_repeatable_and_only_training_moves_the_norms(branched, images):
-    def statistics():
-        return [m.running_mean.clone() for m in branched.modules() if isinstance(m, nn.BatchNorm2d)]
+    def batches_seen():
+        return [m.num_batches_tracked.clone() for m in branched.modules() if isinstance(m, nn.BatchNorm2d)]
 
-    before = statistics()
+    before = batches_seen()
     with torch.no_grad():
         assert torch.equal(branched.eval()(images), branched(images))
-        assert all(map(torch.equal, before, statistics()))
+        assert all(map(torch.equal, before, batches_seen()))
         branched.train()(images + 1)
-    assert sum(map(torch.equal, before, statistics())) <= len(before) / 2
+    assert not any(map(torch.equal, before, batches_seen()))
 
 
 def test_a_few_steps_lower_the_loss(branched, images):
@@ -109,3 +109,9 @@ def test_one_branch_with_copied_weights_is_the_source(source, images):
         expected = source(images)
         assert torch.equal(rebuilt(images), expected)
     assert expected.isfinite().all()
+
+
+def test_branches_inherit(source, images):
+    ensemble = branchify.transform(source, init="inherit").train()
+    with torch.no_grad():
+        assert ensemble(images, members=True).isfinite().all()

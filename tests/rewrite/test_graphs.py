@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,6 +136,13 @@ BLOCKS = {
     "zeros of a computed size": lambda: Apply(shortcut_padded_with_zeros, conv=nn.Conv2d(48, 32, 1)),
     "zeros of a given size": lambda: Apply(
         lambda _, x: x + torch.zeros((x.shape[0], 1, 1, 1), device=x.device)
+    ),
+    "shortcut padded by a literal": lambda: Apply(
+        lambda b, x: x + F.pad(b.conv(x), (0, 0, 0, 0, 8, 8)), conv=nn.Conv2d(48, 32, 1)
+    ),
+    "device of the weights": lambda: Apply(
+        lambda b, x: b.conv(x.to(next(b.parameters()).device).to(b.conv.weight.device).type(x.dtype)),
+        conv=nn.Conv2d(48, 48, 1),
     ),
     "self-attention": lambda: Apply(self_attention, qkv=nn.Conv2d(48, 144, 1)),
 }
@@ -283,7 +291,7 @@ def test_the_way_round_works(images, tmp_path):
     assert torch.equal(branchify.load(tmp_path / "m", model=source)(images), source(images))
 
 
-@pytest.mark.parametrize("draw", [random.random, lambda: torch.rand(())])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
 def test_randomness_that_a_trace_would_freeze_is_refused(draw):
     with pytest.raises(BranchifyError, match="random numbers"):
         branchify.transform(small_net(Apply(lambda _, x: x * draw())), input_size=SMALL)

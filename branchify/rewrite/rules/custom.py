@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from branchify.errors import BranchifyError
 from branchify.introspect import tensors_of
+from branchify.operations import function_names
 from branchify.rewrite.rules.pointwise import channel_counts_in, tie_broadcast
-from branchify.rewrite.rules.registry import Connection, Dims, Layer, Op, Unsupported, rule
+from branchify.rewrite.rules.registry import Connection, Dims, Layer, Op, rule
 from branchify.rewrite.widths import Dim, fix, new_width, size_of
 
 Side = Literal["in", "out"]
@@ -55,7 +56,9 @@ def register_rule(
             op.mac_factors = (*widths, round(macs / prod(map(size_of, widths))))
         return tuple(sides["out"] if i == axis % len(op.shape) else n for i, n in enumerate(op.shape))
 
-    rule(layer)(apply)
+    # One of torch's functions is also a method of tensors.
+    name = function_names().get(layer, "").rpartition(".")[2]
+    rule(layer, name)(apply)
 
 
 def _check_arguments(layer: object, tensors: object, attributes: object, axis: object) -> None:
@@ -82,7 +85,7 @@ def _is_module_class(item: object) -> bool:
 def _sides(op: Op, axis: int, makes_channels: bool) -> dict[str, Dim]:
     """The input's and the output's channels. Other inputs with as many channels change with the first."""
     if not all(-len(dims) <= axis < len(dims) for dims in (op.input, op.shape)):
-        raise Unsupported
+        raise _misfit(op, f"its input or output has no axis {axis}")
     inputs = op.input[axis]
     for node in op.node.all_input_nodes:
         value, dims = op.concrete(node), op.symbolic(node)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision import ops
 
 from branchify.rewrite.rules.registry import Derived, Dims, Op, Unsupported, operation_name, rule
-from branchify.rewrite.widths import Dim, Width, cut, fix, join, size_of, tie, widths_in
+from branchify.rewrite.widths import Dim, Width, cut, fix, join, new_width, size_of, tie, widths_in
 
 _ACTIVATIONS = (
     *(nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish),
@@ -71,7 +71,18 @@ def resample(op: Op) -> Dims:
 @rule("pad")
 def pad(op: Op) -> Dims:
     fix(channel_counts_in(op.symbolic(op.arg(1, "pad"))))
-    return unchanged_or_fixed(op.input, op.shape)
+    amounts, dims = op.arg(1, "pad"), list(op.input)
+    if not isinstance(amounts, tuple | list) or op.arg(2, "mode", "constant") != "constant":
+        return unchanged_or_fixed(op.input, op.shape)
+    amounts = list(amounts)
+    for index, axis in zip(range(0, len(amounts), 2), reversed(range(len(dims))), strict=False):
+        pair = op.concrete(amounts[index : index + 2])
+        if isinstance(dims[axis], Width) and min(pair) >= 0 < max(pair):
+            # Zeros that widen a shortcut: their number is as free as any other width.
+            before, after = amounts[index : index + 2] = [new_width(amount) for amount in pair]
+            dims[axis] = join([before, dims[axis], after])
+            op.rewrite(1, "pad", tuple(amounts))
+    return unchanged_or_fixed(tuple(dims), op.shape)
 
 
 @rule("""add sub rsub mul div truediv floordiv mod pow iadd isub imul itruediv addcmul addcdiv lerp where
@@ -95,7 +106,7 @@ def tie_broadcast(operands: list[Dims], shape: tuple[int, ...]) -> Dims:
     return tuple(result)
 
 
-@rule("numel prod log2 trunc")
+@rule("numel nelement prod log2 trunc")
 def arithmetic(op: Op) -> Any:
     """Python arithmetic on sizes. It is computed again on each run, so it needs no rewriting."""
     if isinstance(op.result, Tensor):

@@ -1,0 +1,129 @@
+"""Code that a naive trace gets silently wrong is kept as it is, or refused."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchvision import transforms
+from torchvision.transforms import v2
+
+import branchify
+from benchmarks.catalogue import build
+from branchify import BranchifyError
+from tests.support import SMALL, Apply, assert_rebuilt_faithfully, copy_weights, small_net
+
+
+def double_tensors(_, x):
+    return x * 2 if torch.is_tensor(x) else x
+
+
+def add_constant(block, x):
+    return x + torch.tensor([1.0]).to(next(block.parameters()).device)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        v2.Normalize([0.5] * 3, [0.2] * 3),
+        transforms.Normalize([0.5] * 3, [0.2] * 3),
+        v2.Resize((16, 16)),
+        Apply(double_tensors),
+        Apply(lambda _, x: x + 1 if x.device.type == "cpu" else x),
+        Apply(add_constant, unused=nn.Parameter(torch.ones(1), requires_grad=False)),
+    ],
+)
+def test_preprocessing_survives(first):
+    source = nn.Sequential(first, small_net())
+    assert_rebuilt_faithfully(source, SMALL)
+    assert branchify.audit(source, branchify.transform(source, input_size=SMALL)).ok
+
+
+def test_type_test_in_the_top_level_forward_is_refused():
+    source = Apply(lambda m, x: m.net(double_tensors(m, x)), net=small_net())
+    with pytest.raises(BranchifyError, match="another result when traced"):
+        branchify.transform(source, input_size=SMALL)
+
+
+@pytest.mark.parametrize(
+    "extra", [lambda m, features: features, lambda m, features: m.aux(features)], ids=["features", "aux"]
+)
+def test_train_mode_keeps_the_logits_wherever_they_are_returned(extra, images):
+    def forward(m, x):
+        features = m.body(x)
+        return (extra(m, features), m.fc(features)) if m.training else m.fc(features)
+
+    source = Apply(forward, body=small_net()[:-1], fc=nn.Linear(96, 10), aux=nn.Linear(96, 10))
+    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=SMALL))
+    assert torch.equal(rebuilt(images), source(images)[1])
+
+
+class RunningMean(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.update, self.calls = update, 0
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training:
+            self.update(self, x.detach().mean())
+            return x
+        return x - self.mean - self.calls
+
+
+UPDATES = {
+    "in place": lambda m, value: m.mean.mul_(0.9).add_(value),
+    "rebinding": lambda m, value: setattr(m, "mean", 0.9 * m.mean + value),
+    "counter": lambda m, value: setattr(m, "calls", m.calls + 1),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_state_that_forward_updates_keeps_moving(update, images):
+    source = small_net(RunningMean(UPDATES[update]))
+    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=SMALL))
+    for model in (source, rebuilt) * 3:
+        model(images)
+    assert torch.equal(rebuilt.eval()(images), source.eval()(images))
+
+
+def test_a_buffer_is_a_constant_whatever_its_name():
+    prior = Apply(lambda m, x: x + m.bias)
+    prior.register_buffer("bias", torch.randn(10))
+    ensemble = branchify.transform(nn.Sequential(small_net(), prior), input_size=SMALL)
+    assert torch.equal(ensemble.branches[2].get_submodule("1").bias, prior.bias)
+
+
+@pytest.mark.parametrize(
+    "kernel", [lambda x: x.size(3), lambda x: (x.size(2), x.size(3)), lambda x: x.shape[2:]]
+)
+def test_pooling_by_the_maps_own_size_runs_at_any_size(kernel):
+    def forward(m, x):
+        maps = m.body(x)
+        return m.fc(F.avg_pool2d(maps, kernel(maps)).flatten(1))
+
+    ensemble = branchify.transform(
+        Apply(forward, body=small_net()[:4], fc=nn.Linear(96, 10)), input_size=SMALL
+    )
+    assert ensemble(torch.randn(2, 3, 64, 64)).shape == (2, 10)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (lambda: nn.Sequential(build("resnet10t", num_classes=0)), "0 has num_classes=0"),
+        (lambda: Apply(lambda m, x: {"logits": m.net(x)}, net=small_net()), "returns a tuple, list or dict"),
+        (lambda: Apply(lambda m, x: m.net(x).squeeze(1), net=small_net(classes=1)), "even for one class"),
+        (lambda: type("Two", (nn.Sequential,), {"forward": lambda s, x, y: x})(small_net()), "images alone"),
+    ],
+)
+def test_other_outputs_and_inputs_are_refused_for_what_they_are(source, message):
+    with pytest.raises(BranchifyError, match=message):
+        branchify.transform(source(), input_size=SMALL)
+
+
+def test_plan_reports_a_final_softmax_and_frozen_layers():
+    source = nn.Sequential(small_net(), nn.LogSoftmax(1))
+    source[0].fc.requires_grad_(False)
+    plan = str(branchify.transform(source, input_size=SMALL).plan)
+    assert "1: ends in LogSoftmax" in plan
+    assert "0.fc: frozen in the source" in plan

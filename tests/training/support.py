@@ -1,0 +1,29 @@
+"""Images whose colour gives their class away, and a network small enough to learn that in a second."""
+
+import numpy as np
+from PIL import Image
+
+import branchify
+from tests.support import small_net
+
+COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+FACTORY = "tests.training.support:tiny_net"
+QUICK = {"epochs": 3, "batch_size": 12, "lr": 0.02}
+
+
+def tiny_net(num_classes=3):
+    return small_net(classes=num_classes, widths=(12, 24, 48))
+
+
+def make_folder(root, images, classes=COLOURS, seed=0):
+    random = np.random.default_rng(seed)
+    for name, colour in classes.items():
+        (root / name).mkdir(parents=True)
+        for index in range(images):
+            pixels = random.normal(colour, 30, (16, 16, 3)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(root / name / f"{index}.png")
+    return root
+
+
+def train(data, out, model=FACTORY, **options):
+    return branchify.train(model, data, out, **QUICK | options)
