@@ -66,7 +66,7 @@ PROTOCOLS = {
             "trunk_lr_factor": 1,
         },
         [
-            *both({}, {"trunk_lr_factor": 4}, LATE, LATE | {"trunk_lr_factor": 4}),
+            *both({}, {"trunk_lr_factor": 4}, LATE),
             *both(LATE | SLOW_TRUNK, {"split": "layer4.1"}, LATE | {"epochs": 15}),
             PLAIN | {"split": "fc"},  # the pretrained weights as they are, none rescaled
             {"init": "fresh"},
