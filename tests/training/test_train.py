@@ -11,12 +11,13 @@ from PIL import Image
 from torch import nn
 
 import branchify
+from benchmarks import record, table1
 from branchify import BranchifyError, Evaluation, TrainingResult
 from branchify.models.spec import build_for_training
 from branchify.training import images, run_folder
 from branchify.training.loop import Trainer
 from tests.support import Apply, same_weights, small_net
-from tests.training.support import make_folder, tiny_net, train
+from tests.training.support import FACTORY, make_folder, tiny_net, train
 
 FORMAT_1_RUN = "tests/training/fixtures/format1_run"
 
@@ -232,3 +233,13 @@ def test_a_run_of_format_1_resumes_and_evaluates(tmp_path, request):
 def test_mixed_precision_on_a_gpu(precision, data, tmp_path):
     assert train(data, tmp_path, epochs=10, precision=precision).evaluation.to_dict()["accuracy"] == 1
     assert branchify.evaluate(tmp_path, data).to_dict()["accuracy"] == 1
+
+
+def test_table_1_at_toy_size(data, tmp_path):
+    table1.main(tmp_path, str(data), epochs=2, model=FACTORY, out=tmp_path / "table.json")
+    rows = {row["arm"]: row for row in record.read(tmp_path / "table.json")}
+    singles = [branchify.evaluate(tmp_path / f"single-{seed}", data).to_dict()["nll"] for seed in range(3)]
+    assert rows["single"]["nll"] == pytest.approx(singles[0], rel=1e-4)
+    # The NLL is convex in the logits.
+    assert rows["deep ensemble"]["nll"] < sum(singles) / 3
+    assert branchify.load(tmp_path / "branched/model.safetensors").plan.groups == (1, 2, 3)
