@@ -70,7 +70,8 @@ PROTOCOLS = {
             *both(LATE | SLOW_TRUNK, {"split": "layer4.1"}, LATE | {"epochs": 15}),
             PLAIN | {"split": "fc"},  # the pretrained weights as they are, none rescaled
             {"init": "fresh"},
-            *(LATE | change for change in ({"init": "fresh"}, {"alpha": 0})),
+            *(LATE | change for change in ({"init": "fresh"}, {"alpha": 0}, {"alpha_ramp": 1})),
+            *both(LATE | {"teacher": "the plain fine-tune"}),
         ],
         [],
     ),
@@ -96,6 +97,10 @@ class Run:
     def train(self) -> record.Row:
         torch.set_num_threads(1)
         settings = PROTOCOLS[self.protocol].base | self.changes
+        if settings.get("teacher"):
+            settings["teacher"] = branchify.load(
+                Run(self.protocol, PLAIN | LATE, self.seed, self.work).trained()
+            )
         result = branchify.train(
             data=self.data,
             out=self.folder,
@@ -108,6 +113,11 @@ class Run:
         plan = result.model.plan
         cost = {"macs_ratio": plan.ensemble.macs / plan.source.macs}
         return self.label("validation") | rounded(result.evaluation.to_dict() | cost)
+
+    def trained(self) -> Path:
+        if not (file := self.folder / "model.safetensors").exists():
+            self.train()
+        return file
 
     def label(self, question: str) -> record.Row:
         return {"protocol": self.protocol, "question": question, "changes": self.changes, "seed": self.seed}
@@ -143,10 +153,9 @@ def search(protocol: str, cifar: Path, work: Path, jobs: int = 1) -> None:
 
 def score_on_test(runs: list[Run]) -> record.Row:
     """The mean logits of the runs, before and after a temperature that is fitted on the validation split."""
-    for run in runs:
-        if not (run.folder / "model.safetensors").exists():
-            run.train()
-    val, test = ([branchify.evaluate(run.folder, run.data, split=s) for run in runs] for s in ("val", "test"))
+    val, test = (
+        [branchify.evaluate(run.trained(), run.data, split=s) for run in runs] for s in ("val", "test")
+    )
     val_logits, logits = (torch.stack([e.logits for e in split]).mean(0) for split in (val, test))
     temperature, labels = metrics.fit_temperature(val_logits, val[0].labels), test[0].labels
     row = {"accuracy": metrics.accuracy(logits.softmax(1), labels), "temperature": temperature}
@@ -156,8 +165,8 @@ def score_on_test(runs: list[Run]) -> record.Row:
 
 
 @app.command()
-def final(protocol: str, cifar: Path, work: Path, jobs: int = 1, deep: bool = False) -> None:
-    """With --deep, also three deep ensembles of three plain models each."""
+def final(protocol: str, cifar: Path, work: Path, jobs: int = 1, deep: int = 0) -> None:
+    """With --deep K, also K deep ensembles of three plain models each."""
     search(protocol, cifar, work, jobs)
     rows = record.read(results_file(protocol))
     ranked = sorted(
@@ -166,15 +175,13 @@ def final(protocol: str, cifar: Path, work: Path, jobs: int = 1, deep: bool = Fa
     best_plain, best_ensemble = (
         next(c for c in ranked if (c.get("n") == 1) == plain) for plain in (True, False)
     )
-    plain = [Run(protocol, best_plain, seed, work) for seed in range(SEEDS * (3 if deep else 1))]
+    plain = [Run(protocol, best_plain, seed, work) for seed in range(max(SEEDS, 3 * deep))]
     branched = [Run(protocol, best_ensemble, seed, work) for seed in range(SEEDS)]
     rows = train_all(branched + plain, cifar, jobs)
     rows = [row for row in rows if row["question"] != "test"]
-    for seed in range(SEEDS):
-        arms = {"plain": [plain[seed]], "ensemble": [branched[seed]]} | (
-            {"deep": plain[seed::SEEDS]} if deep else {}
-        )
-        rows += [runs[0].label("test") | {"arm": arm} | score_on_test(runs) for arm, runs in arms.items()]
+    arms = [("plain", [run]) for run in plain[:SEEDS]] + [("ensemble", [run]) for run in branched]
+    arms += [("deep ensemble", plain[3 * index : 3 * index + 3]) for index in range(deep)]
+    rows += [runs[0].label("test") | {"arm": arm} | score_on_test(runs) for arm, runs in arms]
     record.write(results_file(protocol), record.environment("lightning"), rows)
 
 

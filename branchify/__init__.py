@@ -9,9 +9,9 @@ from branchify.errors import BranchifyError
 from branchify.plan import Plan
 from branchify.rewrite.rules.custom import register_rule
 from branchify.rewrite.transform import transform
-from branchify.training.comparison import TrainingResult
 from branchify.training.evaluate import evaluate
 from branchify.training.loss import SelfDistillationLoss
+from branchify.training.result import TrainingResult
 from branchify.training.scoring import Evaluation
 from branchify.training.train import train
 

@@ -15,6 +15,10 @@ class Ensemble(nn.Module):
     # Present when the source had them.
     pretrained_cfg: dict[str, Any]
     default_cfg: dict[str, Any]
+    # Present after `train`.
+    class_names: list[str]
+    preprocessing: dict[str, Any]  # arguments of timm.data.create_transform
+    held_out_from: str | None  # the fingerprint of the data, if `train` had to divide it
 
     def __init__(
         self, trunk: nn.Module, branches: Iterable[nn.Module], head: nn.Module, plan: Plan, num_classes: int

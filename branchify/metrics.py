@@ -7,12 +7,13 @@ Tensors on any device and NumPy arrays are accepted, and the arithmetic is in fl
 from itertools import combinations
 from math import exp, log
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional as F
 
-from branchify.errors import BranchifyError
+from branchify.errors import BranchifyError, summarise
 from branchify.limits import check_count
 
 __all__ = [
@@ -42,10 +43,9 @@ def accuracy(probs: _Values, labels: _Values) -> float:
 
 
 def nll(probs: _Values, labels: _Values) -> float:
-    """The mean negative log-likelihood, in nats. A probability of 0 counts as float32's smallest."""
+    """The mean negative log-likelihood, in nats. A probability of 0 counts as float64's smallest."""
     p, y = _labelled(probs, labels)
-    right = p.gather(1, y[:, None])
-    return -torch.where(right > 0, right, torch.finfo(torch.float32).tiny).log().mean().item()
+    return -p.gather(1, y[:, None]).clamp(min=torch.finfo(p.dtype).tiny).log().mean().item()
 
 
 def brier(probs: _Values, labels: _Values) -> float:
@@ -105,6 +105,8 @@ def fit_temperature(logits: _Values, labels: _Values) -> float:
     """The T, from 0.01 to 100, that minimises the NLL of `softmax(logits / T)`. Fit it on held-out data."""
     z = _tensor(logits, 2)
     y = _labels(labels, z)
+    if _are_probabilities(z):
+        raise BranchifyError("fit_temperature takes logits, and these sum to 1. Pass probs.log().")
     low, high = map(log, _TEMPERATURES)
     # The NLL is convex in 1 / T, so bisect on the sign of its slope.
     for _ in range(40):
@@ -114,8 +116,18 @@ def fit_temperature(logits: _Values, labels: _Values) -> float:
     return exp(low)
 
 
+def _as_tensor(values: _Values) -> Tensor:
+    """On the CPU. A list of tensors, such as a deep ensemble's outputs, is stacked."""
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            values = torch.stack(list(values))
+        return values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BranchifyError(f"Expected numbers in a tensor or an array ({summarise(error)}).") from error
+
+
 def _tensor(values: _Values, *ndims: int) -> Tensor:
-    tensor = torch.as_tensor(values).detach().cpu().double()
+    tensor = _as_tensor(values).double()
     if tensor.ndim not in ndims or not tensor.numel():
         wanted = " or ".join({2: "(B, classes)", 3: "(N, B, classes)"}[ndim] for ndim in ndims)
         raise BranchifyError(f"Expected values of shape {wanted}, none empty; got {tuple(tensor.shape)}.")
@@ -124,9 +136,13 @@ def _tensor(values: _Values, *ndims: int) -> Tensor:
     return tensor
 
 
+def _are_probabilities(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and (values.sum(-1) - 1).abs().max() <= _SUM_TOLERANCE)
+
+
 def _probabilities(values: _Values, *ndims: int) -> Tensor:
     p = _tensor(values, *ndims)
-    if p.min() < 0 or (p.sum(-1) - 1).abs().max() > _SUM_TOLERANCE:
+    if not _are_probabilities(p):
         raise BranchifyError(
             "Expected probabilities that sum to 1 on the last axis. Pass logits.softmax(-1)."
         )
@@ -134,8 +150,8 @@ def _probabilities(values: _Values, *ndims: int) -> Tensor:
 
 
 def _labels(labels: _Values, scores: Tensor) -> Tensor:
-    y, (batch, classes) = torch.as_tensor(labels).cpu(), scores.shape
-    if y.shape != (batch,) or y.is_floating_point() or y.min() < 0 or y.max() >= classes:
+    y, (batch, classes) = _as_tensor(labels), scores.shape
+    if y.shape != (batch,) or y.is_floating_point() or y.long().min() < 0 or y.long().max() >= classes:
         raise BranchifyError(f"labels must be {batch} integer class indices from 0 to {classes - 1}.")
     return y.long()
 

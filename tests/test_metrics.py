@@ -40,7 +40,7 @@ def test_diversity_is_a_mean_over_pairs(members):
     pairs = list(combinations(members, 2))
     differ = [sklearn.metrics.hamming_loss(a.argmax(1), b.argmax(1)) for a, b in pairs]
     cosines = [sklearn.metrics.pairwise.cosine_similarity(a, b).diagonal().mean() for a, b in pairs]
-    assert metrics.disagreement(members) == pytest.approx(sum(differ) / 3)
+    assert metrics.disagreement(list(members)) == pytest.approx(sum(differ) / 3)
     assert metrics.cosine_similarity(members) == pytest.approx(sum(cosines) / 3)
 
 
@@ -77,6 +77,8 @@ def test_a_probability_just_above_one_changes_nothing(members, labels):
         (lambda p, y: metrics.accuracy(p[0], y + 1), "from 0 to 4"),
         (lambda p, y: metrics.accuracy(p[0, :0], y[:0]), "none empty"),
         (lambda p, y: metrics.brier(p[0] * float("nan"), y), "NaN"),
+        (lambda p, y: metrics.fit_temperature(p[0], y), "takes logits"),
+        (lambda p, y: metrics.accuracy(p[0], ["cat"] * 400), "Expected numbers"),
         (lambda p, y: metrics.disagreement(p[:1]), "two members"),
     ],
 )

@@ -1,6 +1,7 @@
 """The `branchify` command. Exit status: 0 fine, 1 a check failed, 2 bad input."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated
@@ -36,7 +37,9 @@ def _options(
 def main(args: Sequence[str] | None = None) -> None:
     args = (sys.argv[1:] if args is None else args) or ["--help"]
     try:
-        sys.exit(app(args, prog_name="branchify", standalone_mode=False))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print("warning:", message, file=sys.stderr)
+            sys.exit(app(args, prog_name="branchify", standalone_mode=False))
     except BranchifyError as error:
         print_error(str(error))
     except typer.TyperException as error:

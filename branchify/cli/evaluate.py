@@ -33,10 +33,11 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Score a trained model: accuracy, calibration and diversity."""
-    folder = RunFolder(run if run.is_dir() else run.parent)
-    _check_output(predictions, (".csv",), folder)
-    _check_output(reliability, exports.PLOT_SUFFIXES, folder)
-    _check_output(diversity, exports.PLOT_SUFFIXES, folder)
+    _check_output(predictions, (".csv",))
+    _check_output(reliability, exports.PLOT_SUFFIXES)
+    _check_output(diversity, exports.PLOT_SUFFIXES)
+    if diversity:
+        exports.draw_diversity(RunFolder(run if run.is_dir() else run.parent), diversity)
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
         evaluation = run_evaluation(run, data, split=split, batch_size=batch_size, model=source)  # type: ignore[arg-type]
@@ -48,14 +49,13 @@ def evaluate(
         exports.write_predictions(evaluation, predictions)
     if reliability:
         exports.draw_reliability(evaluation, reliability)
-    if diversity:
-        exports.draw_diversity(folder, diversity)
 
 
-def _check_output(path: Path | None, suffixes: tuple[str, ...], run: RunFolder) -> None:
+def _check_output(path: Path | None, suffixes: tuple[str, ...]) -> None:
     if path is None:
         return
     if path.suffix.lower() not in suffixes or not path.parent.is_dir():
         raise BranchifyError(f"{path} must end in {' or '.join(suffixes)}, in a folder that exists.")
-    if path.resolve() == run.metrics_file.resolve():
+    run = RunFolder(path.parent)
+    if path == run.metrics_file and run.settings_file.exists():
         raise BranchifyError(f"{path} is the run's own record. Choose another name.")

@@ -28,8 +28,8 @@ class Augment:
         crop = _padded_crop if self.recipe.crop == "padded" else _resized_crop
         pixels = crop(pixels, *self.preprocessing.input_size[1:])
         if self.recipe.flip:
-            flipped = (torch.rand(len(pixels)) < 0.5).to(pixels.device)
-            pixels[flipped] = pixels[flipped].flip(3)
+            flipped = torch.rand(len(pixels), 1, 1, 1, device=pixels.device) < 0.5
+            pixels = torch.where(flipped, pixels.flip(3), pixels)
         images = self.preprocessing.normalise(pixels)
         return self.mix(images, labels) if self.mix else (images, labels)
 

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +35,22 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Dataset:
+class LabelledData:
     classes: tuple[str, ...]
     splits: dict[str, list[Sample]]
+    was_divided: bool = False
 
+    @property
+    def held_out(self) -> str:
+        return "val" if "val" in self.splits else "test"
+
+    @cached_property
     def fingerprint(self) -> str:
         """Of the images' names and sizes, so that it survives moving the folder."""
         names = sorted(sample.identity() for samples in self.splits.values() for sample in samples)
         return hashlib.sha256("\0".join(names).encode(errors="replace")).hexdigest()[:16]
 
-    def for_training(self) -> "Dataset":
+    def for_training(self) -> "LabelledData":
         """With a "train" split and another. If there is no other, a tenth of each class is held out."""
         if len(self.classes) < 2:
             raise BranchifyError(
@@ -53,16 +61,20 @@ class Dataset:
             raise BranchifyError(
                 f"The data has {' and '.join(self.splits)}, but no train folder with classes."
             )
+        if untaught := sorted(set(self.classes) - {sample.class_name for sample in samples}):
+            warnings.warn(
+                f"No training images for {', '.join(untaught)}: they cannot be learned.", stacklevel=3
+            )
         if len(self.splits) > 1:
             return self
         held_out = _hold_out(samples)
         if not held_out:
             raise BranchifyError("Each class has one image, which leaves none to validate on. Add more.")
         train, val = ([s for s in samples if (s.name in held_out) == side] for side in (False, True))
-        return replace(self, splits={"train": train, "val": val})
+        return replace(self, splits={"train": train, "val": val}, was_divided=True)
 
 
-def open_dataset(data: str | os.PathLike[str]) -> Dataset:
+def open_dataset(data: str | os.PathLike[str]) -> LabelledData:
     root = check_path(data)
     if str(data).lower() in BUILT_IN and not root.is_dir():
         return _built_in(str(data).lower())
@@ -70,7 +82,7 @@ def open_dataset(data: str | os.PathLike[str]) -> Dataset:
     # The training split's spelling of a class wins.
     ordered = sorted(splits, key=lambda split: split == "train")
     spelling = {name_key(name): name for split in ordered for name in splits[split]}
-    return Dataset(
+    return LabelledData(
         tuple(sorted(spelling.values())),
         {split: _samples(root, classes, spelling) for split, classes in splits.items()},
     )
@@ -96,7 +108,7 @@ def _hold_out(samples: Sequence[Sample]) -> set[str]:
     return held_out
 
 
-def _built_in(name: str) -> Dataset:
+def _built_in(name: str) -> LabelledData:
     cache = Path(torch.hub.get_dir(), "datasets")
     try:
         with redirect_stdout(sys.stderr):
@@ -119,4 +131,4 @@ def _built_in(name: str) -> Dataset:
         ]
         for split, part in parts.items()
     }
-    return Dataset(classes, splits)
+    return LabelledData(classes, splits)

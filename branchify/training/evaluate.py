@@ -1,22 +1,25 @@
 """`branchify.evaluate`: a trained model on labelled images."""
 
 import os
+import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import nn
 
 from branchify.deploy.files import load
+from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError, did_you_mean
 from branchify.introspect import first_weight
 from branchify.limits import check_count, check_path
-from branchify.training.datasets import Dataset, Sample, open_dataset
-from branchify.training.folders import UNSPLIT, name_key
+from branchify.training.datasets import LabelledData, Sample, open_dataset
+from branchify.training.folders import UNSPLIT, name_key, split_named
 from branchify.training.images import Images, Preprocessing
 from branchify.training.recipe import MAX_BATCH
 from branchify.training.run_folder import RunFolder
-from branchify.training.scoring import Evaluation, members_of, predict
+from branchify.training.scoring import Evaluation, predict
 
 
 def evaluate(
@@ -38,11 +41,17 @@ def evaluate(
     """
     check_count("batch_size", batch_size, MAX_BATCH)
     network = _load_trained(run, model)
-    about = vars(network)
-    classes, preprocessing = tuple(about["class_names"]), Preprocessing(**about["preprocessing"])
+    classes, preprocessing = tuple(network.class_names), Preprocessing(**network.preprocessing)
     dataset = open_dataset(data)
-    if len(dataset.splits) == 1 and dataset.fingerprint() == about.get("data_fingerprint"):
-        dataset = dataset.for_training()
+    if network.held_out_from and set(dataset.splits) <= {"train", UNSPLIT}:
+        if dataset.fingerprint == network.held_out_from:
+            dataset = dataset.for_training()
+        else:
+            warnings.warn(
+                "These are not the files that the model was trained from, so all are scored. "
+                "If its training images are among them, the scores are too high.",
+                stacklevel=2,
+            )
     chosen = _choose_split(dataset, split)
     samples = _in_our_spelling(dataset.splits[chosen], classes)
 
@@ -50,13 +59,16 @@ def evaluate(
     images = Images(samples, classes, preprocessing, reused=False)
     batches = list(torch.arange(len(images)).split(batch_size))
     members = torch.cat(
-        predict(members_of(network), images, batches, preprocessing, first_weight(network).device), 1
+        predict(partial(network, members=True), images, batches, preprocessing, first_weight(network).device),
+        1,
     )
     return Evaluation(chosen, classes, tuple(sample.name for sample in samples), images.labels, members)
 
 
-def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.Module:
+def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> Ensemble:
     path = check_path(run)
+    if not path.exists():
+        raise BranchifyError(f"{path} does not exist. Give the folder that branchify train wrote to.")
     if path.is_dir():
         folder = RunFolder(path)
         folder.read_settings()
@@ -67,7 +79,7 @@ def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.M
             )
         path = folder.model_file
     network = load(path, source)
-    if not {"class_names", "preprocessing"} <= set(vars(network)):
+    if not isinstance(network, Ensemble) or not hasattr(network, "class_names"):
         raise BranchifyError(
             f"{path} has no class names or preprocessing, so branchify train did not make it. "
             "Score its outputs with branchify.metrics."
@@ -75,12 +87,12 @@ def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.M
     return network
 
 
-def _choose_split(dataset: Dataset, asked: str | None) -> str:
+def _choose_split(dataset: LabelledData, asked: str | None) -> str:
     if asked is None:
         return next(split for split in ("test", "val", "train", UNSPLIT) if split in dataset.splits)
-    if asked not in dataset.splits:
+    if (split := split_named(asked)) is None or split not in dataset.splits:
         raise BranchifyError(f"The data has no {asked!r} split, only {' and '.join(dataset.splits)}.")
-    return asked
+    return split
 
 
 def _in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sample]:

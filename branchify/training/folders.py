@@ -1,7 +1,9 @@
 """Find the splits, classes and images in a folder, as people really keep them."""
 
 import os
+import re
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,8 +23,11 @@ SUFFIXES = {
     ".ppm",
     ".pgm",
 }
-SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation"), "val")
+# A split's folder: train, Training, test_set, seg_test and the like.
+_SPLIT = re.compile(
+    r"(.*[_ -])?((?P<train>train(ing)?)|(?P<test>test(ing)?)|(?P<val>val|valid|validation|eval|dev))"
+    r"([_ -]?(set|data|images))?"
+)
 UNSPLIT = "all"
 
 Classes = dict[str, list[Path]]
@@ -31,6 +36,11 @@ Classes = dict[str, list[Path]]
 def name_key(name: str) -> str:
     """The same for names that differ only in letter case, or in how the system stores accents."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def split_named(name: str) -> str | None:
+    match = _SPLIT.fullmatch(name_key(name))
+    return next((split for split in ("train", "val", "test") if match and match[split]), None)
 
 
 def scan(root: Path) -> dict[str, Classes]:
@@ -57,12 +67,24 @@ def _named_splits(root: Path) -> dict[str, Classes]:
     splits: dict[str, Classes] = {}
     folders: dict[str, Path] = {}
     for folder in _subfolders(root):
-        split = SPLIT_NAMES.get(name_key(folder.name))
+        split = split_named(folder.name)
         # A folder of bare images is a class called "train", or a test set without labels.
         if split and (classes := _classes(folder)):
             if folders.setdefault(split, folder) != folder:
                 raise BranchifyError(f"{folders[split]} and {folder} are both the {split} split. Rename one.")
             splits[split] = classes
+    if "train" in splits:
+        # Such as test/unknown/: the images are there, and their labels are not.
+        taught = set(map(name_key, splits["train"]))
+        splits = {
+            split: found for split, found in splits.items() if not taught.isdisjoint(map(name_key, found))
+        }
+    used = {folders[split] for split in splits}
+    for folder in _subfolders(root) if splits else ():
+        if folder not in used and any(_images(folder)):
+            warnings.warn(
+                f"{folder} is left out: it is no train, val or test split with the classes.", stacklevel=2
+            )
     return splits
 
 

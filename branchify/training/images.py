@@ -54,9 +54,14 @@ def open_image(sample: Sample, channels: int) -> Image.Image:
     try:
         with Image.open(sample.image) as file:
             image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):
-            # Pillow would clip 16-bit values at 255.
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise ValueError("32-bit pixels have no standard range; save it with 8 or 16 bits")
+        if image.mode.startswith("I;16"):
+            # Pillow would clip the values at 255.
+            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        if image.has_transparency_data:
+            # On grey, so that neither black nor white strokes vanish.
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "grey"), image.convert("RGBA"))
         return image.convert(mode)
     except Exception as error:
         raise BranchifyError(
@@ -67,11 +72,11 @@ def open_image(sample: Sample, channels: int) -> Image.Image:
 class _Decoder(Dataset[Tensor | BranchifyError]):
     def __init__(self, samples: Sequence[Sample], preprocessing: Preprocessing) -> None:
         self.samples, self.channels = samples, preprocessing.input_size[0]
-        self.to_bytes = create_transform(**vars(preprocessing), use_prefetcher=True)
+        self.resize = create_transform(**vars(preprocessing), use_prefetcher=True)
 
     def __getitem__(self, indices: list[int]) -> Tensor | BranchifyError:
         try:
-            arrays = [self.to_bytes(open_image(self.samples[index], self.channels)) for index in indices]
+            arrays = [self.resize(open_image(self.samples[index], self.channels)) for index in indices]
         except BranchifyError as error:
             return error  # raised in a worker, its message would gain a traceback
         return torch.from_numpy(np.stack(arrays)).contiguous()

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from math import isfinite
 
@@ -16,10 +17,11 @@ from branchify.schedules import FACTORS
 from branchify.training.augment import Augment
 from branchify.training.images import Images, Preprocessing
 from branchify.training.loss import SelfDistillationLoss
+from branchify.training.processes import on_first_process
 from branchify.training.progress import Progress
 from branchify.training.recipe import Recipe
-from branchify.training.run_folder import Checkpoint, RunFolder
-from branchify.training.scoring import members_of, predict, score
+from branchify.training.run_folder import Checkpoint, History, RunFolder
+from branchify.training.scoring import predict, score
 
 # Reading the loss makes the CPU wait for the GPU.
 _STEPS_BETWEEN_CHECKS = 20
@@ -40,12 +42,13 @@ class Task:
 
 
 class Trainer:
-    def __init__(self, fabric: Fabric, model: nn.Module, task: Task, folder: RunFolder) -> None:
+    def __init__(self, fabric: Fabric, model: Ensemble, task: Task, folder: RunFolder) -> None:
         self.fabric, self.model, self.task, self.folder = fabric, model, task, folder
         recipe = task.recipe
         self.layout = _fastest_layout(model, task.preprocessing)
         model.to(fabric.device, memory_format=self.layout)  # type: ignore[call-overload]
         self.wrapped, self.optimizer = fabric.setup(model, _optimizer(model, recipe))
+        self.teacher = None if task.teacher is None else task.teacher.to(fabric.device)
         self.base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.loss = SelfDistillationLoss(recipe.temperature, label_smoothing=recipe.label_smoothing)
         self.augment = Augment(recipe, task.preprocessing, task.classes)
@@ -80,20 +83,17 @@ class Trainer:
                     self._require_finite(members.sum(), epoch, "validation output")
                     row |= score(members, self.task.val.labels)
                 history.append(row)
-                if shown:
-                    precision = self.fabric.strategy.precision.state_dict()
-                    self.folder.write_checkpoint(
-                        self.model, Checkpoint(history, self._optimizer_state(), precision)
-                    )
+                on_first_process(self.fabric, partial(self._write_checkpoint, history))
                 progress.end_epoch(row)
         return self._validate() if members is None else members
 
-    def _members(self, images: Tensor) -> Tensor:
-        return members_of(self.model, self.wrapped)(images.contiguous(memory_format=self.layout))
+    def _members(self, model: nn.Module, images: Tensor) -> Tensor:
+        members: Tensor = model(images.contiguous(memory_format=self.layout), members=True)
+        return members
 
     def _teacher_logits(self, images: Tensor) -> Tensor | None:
         with torch.no_grad(), self.fabric.autocast():
-            return None if self.task.teacher is None else self.task.teacher(images.contiguous())
+            return None if self.teacher is None else self.teacher(images.contiguous())
 
     def _train_epoch(self, epoch: int, progress: Progress) -> float:
         fabric, recipe = self.fabric, self.task.recipe
@@ -111,7 +111,7 @@ class Trainer:
                 group["lr"] = rate * FACTORS[recipe.schedule](done)
             self.loss.alpha = recipe.alpha * (done / recipe.alpha_ramp if done < recipe.alpha_ramp else 1)
             images, target = self.augment(*fabric.to_device(batch))
-            loss = self.loss(self._members(images), target, self._teacher_logits(images))
+            loss = self.loss(self._members(self.wrapped, images), target, self._teacher_logits(images))
             self.optimizer.zero_grad()
             fabric.backward(loss)
             self.optimizer.step()
@@ -146,19 +146,19 @@ class Trainer:
                 torch.distributed.broadcast(buffer, 0)
         batches = list(torch.arange(len(task.val)).split(max(self.batch_size // fabric.world_size, 1)))
         # Not through DDP, nor Fabric's all_gather: both need every process to have the same number of images.
-        forward = members_of(self.model)
-
-        def run(images: Tensor) -> Tensor:
-            with fabric.autocast():
-                return forward(images.contiguous(memory_format=self.layout))
-
-        own = predict(
-            run, task.val, batches[fabric.global_rank :: fabric.world_size], task.preprocessing, fabric.device
-        )
+        own_batches = batches[fabric.global_rank :: fabric.world_size]
+        with fabric.autocast():
+            own = predict(
+                partial(self._members, self.model), task.val, own_batches, task.preprocessing, fabric.device
+            )
         shares = [own] * fabric.world_size
         if fabric.world_size > 1:
             torch.distributed.all_gather_object(shares, own)
         return torch.cat([shares[i % len(shares)][i // len(shares)] for i in range(len(batches))], dim=1)
+
+    def _write_checkpoint(self, history: History) -> None:
+        precision = self.fabric.strategy.precision.state_dict()
+        self.folder.write_checkpoint(self.model, Checkpoint(history, self._optimizer_state(), precision))
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {
@@ -177,12 +177,11 @@ class Trainer:
             optimizer["state"].setdefault(int(index), {})[name] = state
         self.optimizer.load_state_dict(optimizer)
         self.fabric.strategy.precision.load_state_dict(checkpoint.precision)
-        if self.fabric.is_global_zero:
-            self.folder.write_metrics(checkpoint.history)
+        on_first_process(self.fabric, partial(self.folder.write_metrics, checkpoint.history))
 
 
-def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    trunk = set(model.trunk.parameters()) if isinstance(model, Ensemble) else set()
+def _optimizer(model: Ensemble, recipe: Recipe) -> torch.optim.Optimizer:
+    trunk = set(model.trunk.parameters())
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trainable if p in trunk], "lr": recipe.lr * recipe.trunk_lr_factor},

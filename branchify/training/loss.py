@@ -1,5 +1,7 @@
 """Equations 5 to 11 of Lee and Lee (arXiv 2408.02307)."""
 
+from math import inf
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -55,10 +57,13 @@ class SelfDistillationLoss(nn.Module):
         taught = logits.mean(0) if teacher is None else teacher.to(logits)
         goal = F.log_softmax(taught.detach() / self.temperature, dim=-1)
         students = F.log_softmax(logits / self.temperature, dim=-1)
-        divergence = (goal.exp() * (goal - students)).sum((0, 2)).mean()
+        # A class that the teacher rules out adds nothing, where infinity times zero would add NaN.
+        divergence = (goal.exp() * (goal - students).where(goal > -inf, 0)).sum((0, 2)).mean()
         return supervised + self.alpha * self.temperature**2 * divergence
 
     def _check_shapes(self, members: Tensor, target: Tensor, teacher: Tensor | None) -> None:
+        if not isinstance(members, Tensor) or not isinstance(target, Tensor):
+            raise BranchifyError("The loss takes two tensors. Stack a list of logits with torch.stack.")
         if members.ndim != 3:
             raise BranchifyError(
                 f"The loss needs each branch's logits, (N, B, classes); got shape {tuple(members.shape)}. "

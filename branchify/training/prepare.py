@@ -1,35 +1,70 @@
-"""The source model for a data set, and the preprocessing that suits the two."""
+"""The models for a data set, and the preprocessing that suits them."""
+
+import hashlib
+from statistics import median_high
 
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
+from branchify.deploy.files import to_bytes
+from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError
-from branchify.introspect import default_input_size, private_copy
+from branchify.introspect import default_input_size, private_copy, unwrap
 from branchify.limits import InputSize
-from branchify.training.datasets import Dataset, Sample
+from branchify.models.spec import build_for_training
+from branchify.rehearsal import RunFailed, rehearse
+from branchify.training.datasets import LabelledData, Sample
 from branchify.training.images import Images, Preprocessing, open_image
 
 SMALL_SIDE = 128
 _SURVEYED = 512
 
 
-def _survey(dataset: Dataset, count: int) -> list[Sample]:
+def _survey(dataset: LabelledData, count: int) -> list[Sample]:
     samples = dataset.splits["train"]
     return samples[:: max(len(samples) // count, 1)]
 
 
-def choose_input_size(model: nn.Module, dataset: Dataset, pretrained: bool) -> InputSize:
-    """The model's own, unless it starts from scratch on small images of one size."""
+def make_source(
+    model: str | nn.Module, dataset: LabelledData, size: InputSize | None, pretrained: bool, seed: int
+) -> nn.Module:
+    if not isinstance(model, str):
+        return unwrap(model)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return build_for_training(model, len(dataset.classes), size[0] if size else None, pretrained)
+
+
+def shapes_fingerprint(model: nn.Module) -> str:
+    shapes = [tuple(parameter.shape) for parameter in model.parameters()]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+
+
+def checked_teacher(teacher: nn.Module, dataset: LabelledData, size: InputSize) -> nn.Module:
+    try:
+        shape = rehearse(unwrap(teacher), size, lambda model, image: model(image).shape)
+    except RunFailed as failure:
+        raise BranchifyError(f"The teacher does not run on the student's inputs: {failure}.") from failure
+    if shape != (1, len(dataset.classes)):
+        raise BranchifyError(
+            f"The teacher has {shape[-1]} outputs, and the data {len(dataset.classes)} classes."
+        )
+    return private_copy(unwrap(teacher)).float().eval()
+
+
+def choose_input_size(model: nn.Module, dataset: LabelledData, pretrained: bool) -> InputSize:
+    """The model's own, unless it starts from scratch on small images."""
     channels, *own = default_input_size(model)
-    (width, height), *others = {open_image(sample, 1).size for sample in _survey(dataset, 32)}
-    if pretrained or others or max(width, height) > SMALL_SIDE:
+    sizes = (open_image(sample, 1).size for sample in _survey(dataset, 32))
+    width, height = map(median_high, zip(*sizes, strict=True))
+    if pretrained or max(width, height) > SMALL_SIDE:
         height, width = own
     return channels, height, width
 
 
 def choose_preprocessing(
-    model: nn.Module, dataset: Dataset, size: InputSize, pretrained: bool, crop: str
+    model: nn.Module, dataset: LabelledData, size: InputSize, pretrained: bool, crop: str
 ) -> Preprocessing:
     """Pretrained weights keep the statistics that they were trained with. Otherwise the data gives them."""
     channels = size[0]
@@ -54,17 +89,20 @@ def choose_preprocessing(
     )
 
 
-def labelled_copy(model: nn.Module, dataset: Dataset, preprocessing: Preprocessing) -> nn.Module:
+def labelled_copy(model: Ensemble, dataset: LabelledData, preprocessing: Preprocessing) -> Ensemble:
     """A float32 copy on the CPU that carries what `evaluate`, and the user, need to apply it."""
+    if model.num_classes != len(dataset.classes):
+        raise BranchifyError(
+            f"The model has {model.num_classes} outputs, and the data {len(dataset.classes)} classes. "
+            f"Build it with num_classes={len(dataset.classes)}."
+        )
     model = private_copy(model, "cpu").float()
-    vars(model).update(
-        class_names=list(dataset.classes),
-        preprocessing=dict(vars(preprocessing)),
-        data_fingerprint=dataset.fingerprint(),
-    )
+    model.class_names, model.preprocessing = list(dataset.classes), dict(vars(preprocessing))
+    model.held_out_from = dataset.fingerprint if dataset.was_divided else None
     # timm's own tools read these.
     for name in ("pretrained_cfg", "default_cfg"):
         if isinstance(config := vars(model).get(name), dict):
             kept = {key: value for key, value in config.items() if not key.startswith("test_")}
-            vars(model)[name] = kept | vars(preprocessing) | {"num_classes": len(dataset.classes)}
+            setattr(model, name, kept | vars(preprocessing) | {"num_classes": len(dataset.classes)})
+    to_bytes(model)  # a model that cannot be saved is refused now, not after an epoch
     return model

@@ -1,11 +1,28 @@
-"""A line for each epoch on stderr, under a bar if that is a terminal."""
+"""What a run says on stderr: a line for each epoch, under a bar if that is a terminal."""
 
+import sys
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Self
 
 from rich import progress
 from rich.console import Console
+
+from branchify.introspect import format_size
+from branchify.limits import InputSize
+from branchify.training.datasets import LabelledData
+
+
+def announce(dataset: LabelledData, size: InputSize, preset: str) -> None:
+    """What was chosen for the user, while there is time to stop."""
+    names = ", ".join(dataset.classes[:5]) + ", ..." * (len(dataset.classes) > 5)
+    train, held_out = (len(dataset.splits[split]) for split in ("train", dataset.held_out))
+    origin = "held out" if dataset.was_divided else f"in {dataset.held_out}"
+    print(
+        f"{len(dataset.classes)} classes ({names}); {train:,} images to train on, {held_out:,} {origin}; "
+        f"input {format_size(size)}; recipe {preset}",
+        file=sys.stderr,
+    )
 
 
 class Progress:

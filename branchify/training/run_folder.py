@@ -72,6 +72,8 @@ class RunFolder:
 
     def _require_same(self, settings: dict[str, Any]) -> None:
         earlier = self.read_settings()
+        if earlier.get("data_fingerprint") != settings["data_fingerprint"]:
+            raise BranchifyError(f"The images have changed since {self.path} was started. Start a new run.")
         if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
             was = ", ".join(f"{name} was {earlier.get(name)!r}" for name in changed)
             raise BranchifyError(

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from branchify import metrics
-from branchify.ensemble import Ensemble
 from branchify.training.images import Images, Preprocessing
 
 
@@ -44,12 +43,6 @@ def score(member_logits: Tensor, labels: Tensor) -> dict[str, float]:
     if len(members) > 1:
         scores |= {f.__name__: f(members) for f in (metrics.disagreement, metrics.cosine_similarity)}
     return scores
-
-
-def members_of(model: nn.Module, call: Callable[..., Tensor] | None = None) -> Callable[[Tensor], Tensor]:
-    """A function from images to (N, B, classes), through `call` if the model is wrapped."""
-    forward = call or model
-    return (lambda x: forward(x, members=True)) if isinstance(model, Ensemble) else lambda x: forward(x)[None]
 
 
 @torch.no_grad()

@@ -23,19 +23,21 @@ def contents(dataset):
     }
 
 
-@pytest.mark.parametrize("held_out", ["val", "Valid", "VALIDATION"])
+@pytest.mark.parametrize("held_out", ["val", "Valid", "VALIDATION", "val_set", "eval"])
 def test_an_untidy_folder_reads_as_the_clean_one(data, tmp_path, held_out):
     shutil.copytree(data / "train", tmp_path / "Train")
     shutil.copytree(data / "val", tmp_path / held_out)
     (tmp_path / held_out / "red").rename(tmp_path / held_out / "rED")
     (tmp_path / "Train/red/3.png").rename(tmp_path / "Train/red/3.PNG")
     hidden = ["Train/.ipynb_checkpoints/0.png", "Train/red/._0.png", "__MACOSX/a/0.png"]
-    for junk in (*hidden, "Train/red/Thumbs.db", "Train/notes/a.txt", "test/unlabelled.png", "labels.csv"):
+    for junk in (*hidden, "Train/red/Thumbs.db", "Train/notes/a.txt", "test/unknown/0.png", "labels.csv"):
         (tmp_path / junk).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / junk).write_text("junk")
     (tmp_path / "Train/red/loop").symlink_to(tmp_path / "Train/red")
-    assert open_dataset(tmp_path).classes == tuple(COLOURS)
-    assert contents(open_dataset(tmp_path)) == contents(open_dataset(data))
+    with pytest.warns(UserWarning, match="test is left out"):
+        untidy = open_dataset(tmp_path)
+    assert untidy.classes == tuple(COLOURS)
+    assert contents(untidy) == contents(open_dataset(data))
 
 
 def test_a_class_missing_from_one_split_keeps_its_index(data, tmp_path):
@@ -86,6 +88,18 @@ def test_colour_modes_give_the_same_pixels(mode, tmp_path):
     assert np.array_equal(open_image(Sample("", "", tmp_path / "image.tiff"), 3), np.stack([grey] * 3, -1))
 
 
+def test_strokes_on_a_transparent_ground_stay_visible(tmp_path):
+    Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)).save(tmp_path / "icon.png")
+    assert np.asarray(open_image(Sample("", "", tmp_path / "icon.png"), 1)).tolist() == [[0, 128]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_with_no_standard_range_are_refused(dtype, tmp_path):
+    Image.fromarray(np.ones((2, 2), dtype)).save(tmp_path / "scan.tif")
+    with pytest.raises(BranchifyError, match=r"scan\.tif.*no standard range"):
+        open_image(Sample("", "", tmp_path / "scan.tif"), 1)
+
+
 def test_a_photo_is_turned_as_its_camera_says(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -97,8 +111,8 @@ def test_a_photo_is_turned_as_its_camera_says(tmp_path):
 def test_mixed_sizes_train(crop, data, tmp_path):
     shutil.copytree(data, tmp_path / "data")
     Image.new("L", (50, 9)).save(tmp_path / "data/train/red/wide.jpg")
-    result = train(tmp_path / "data", tmp_path / "run", recipe=crop, input_size=(3, 16, 24), epochs=1)
-    assert result.model.preprocessing["input_size"] == (3, 16, 24)
+    result = train(tmp_path / "data", tmp_path / "run", recipe=crop, epochs=1)
+    assert result.model.preprocessing["input_size"] == (3, 16, 16)
 
 
 def test_an_unreadable_image_is_named_and_no_run_is_left(data, tmp_path):

@@ -40,6 +40,14 @@ def test_another_teacher():
     torch.testing.assert_close(SelfDistillationLoss(2)(members, labels, teacher), expected)
 
 
+def test_a_masked_class_is_as_good_as_absent():
+    members, labels = torch.randn(2, 6, 3), torch.randint(3, (6,))
+    masked = F.pad(members, (0, 1), value=-torch.inf).requires_grad_()
+    loss = SelfDistillationLoss()(masked, labels)
+    torch.testing.assert_close(loss, SelfDistillationLoss()(members, labels))
+    assert torch.autograd.grad(loss, masked)[0].isfinite().all()
+
+
 def test_extreme_half_precision_logits():
     members = torch.tensor([[[1000, -1000]], [[-1000, 1000]]], dtype=torch.float16, requires_grad=True)
     loss = SelfDistillationLoss(temperature=3, alpha=1)(members, torch.tensor([0]))

@@ -63,10 +63,12 @@ def command(data, out, *flags):
 
 
 def test_two_processes_train_one_model_and_score_each_image_once(start, data, tmp_path):
-    report = json.loads(output_of(start(*command(data, tmp_path, "--epochs", 8, "--devices", 2, "--json"))))
+    report = json.loads(
+        output_of(start(*command(data, tmp_path, "--epochs", 8, "--devices", 2, "--compare", "--json")))
+    )
     alone = branchify.evaluate(tmp_path, data).to_dict()
     assert report["ensemble"]["images"] == 21
-    assert report["ensemble"]["accuracy"] == 1
+    assert report["ensemble"]["accuracy"] == report["plain"]["accuracy"] == 1
     # Half of the images were scored by the second process's weights, and only the first's were saved.
     assert report["ensemble"]["nll"] == pytest.approx(alone["nll"], rel=1e-3)
 

@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+import scipy
 import timm
 import torch
 import torchvision
@@ -110,6 +111,9 @@ def test_an_earlier_run_is_replaced_only_when_asked(data, tmp_path):
     for options, message in [
         ({}, "holds a run already"),
         ({"resume": True, "epochs": 2}, "epochs was 1"),
+        ({"resume": True, "epochs": 1, "model": small_net(classes=3)}, "architecture was"),
+        ({"resume": True, "epochs": 1, "precision": "bf16-mixed"}, "precision was"),
+        ({"overwrite": True, "teacher": tiny_net(10)}, "teacher has 10 outputs"),
         ({"overwrite": True, "split": "nowhere"}, "cannot start at"),
     ]:
         with pytest.raises(BranchifyError, match=message):
@@ -149,9 +153,12 @@ def test_evaluating_an_unsplit_training_folder_leaves_out_what_was_trained_on(tm
     result = train(make_folder(tmp_path / "data", images=20), tmp_path / "run", epochs=1)
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     assert branchify.evaluate(tmp_path / "run", moved).names == result.evaluation.names
-    assert len(branchify.evaluate(tmp_path / "run", make_folder(tmp_path / "new", 20, seed=5)).names) == 60
+    with pytest.warns(UserWarning, match="all are scored"):
+        assert (
+            len(branchify.evaluate(tmp_path / "run", make_folder(tmp_path / "new", 20, seed=5)).names) == 60
+        )
     with pytest.raises(BranchifyError, match="does not know the class 'rde'"):
-        branchify.evaluate(tmp_path / "run", make_folder(tmp_path / "typo", 1, {"rde": (0, 0, 0)}))
+        branchify.evaluate(tmp_path / "run", make_folder(tmp_path / "typo/val", 1, {"rde": (0, 0, 0)}).parent)
 
 
 def test_own_module_that_cannot_take_channels_last_is_trained_and_left_untouched(data, tmp_path):
@@ -180,7 +187,12 @@ def test_pretrained_torchvision_model_gets_a_new_classifier(monkeypatch):
 
 @pytest.mark.parametrize(
     ("won", "lost", "words"),
-    [(30, 10, "helped accuracy: +2.0"), (10, 30, "hurt accuracy: -2.0"), (25, 15, "no clear difference")],
+    [
+        (30, 10, "helped accuracy: +2.0"),
+        (10, 30, "hurt accuracy: -2.0"),
+        (25, 15, "no clear difference"),
+        (5, 0, "no clear difference"),
+    ],
 )
 def test_verdict_weighs_the_gain_against_chance(won, lost, words):
     def evaluation(wrong):
@@ -188,7 +200,9 @@ def test_verdict_weighs_the_gain_against_chance(won, lost, words):
         logits[0, wrong, 1] = 2
         return Evaluation("val", ("a", "b"), (), torch.zeros(1000).long(), logits)
 
-    assert words in TrainingResult(None, evaluation(slice(lost)), evaluation(slice(-won, None)), True).verdict
+    verdict = TrainingResult(None, evaluation(slice(lost)), evaluation(slice(-won, None)), True).verdict
+    assert words in verdict
+    assert f"p = {scipy.stats.binomtest(won, won + lost).pvalue:.2g}" in verdict
 
 
 @pytest.mark.parametrize(
@@ -215,17 +229,15 @@ def test_without_the_extra_the_error_says_how_to_install_it(data, tmp_path, monk
         train(data, tmp_path)
 
 
-def test_a_run_of_format_1_resumes_and_evaluates(tmp_path, request):
+def test_an_unfinished_run_of_format_1_evaluates_and_resumes(tmp_path, request):
     fixture = shutil.copytree(request.config.rootpath / FORMAT_1_RUN, tmp_path / "fixture")
     run, data = fixture / "run", fixture / "data"
-    last = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))[-1]
-    assert branchify.evaluate(run, data).to_dict()["nll"] == pytest.approx(float(last["nll"]), abs=1e-4)
-
-    saved = branchify.load(run / "model.safetensors")
-    settings = json.loads((run / "run.json").read_text())
-    options = {name: settings[name] for name in ("groups", "epochs", "batch_size", "lr")}
-    source = small_net(classes=3, widths=(6, 12, 12))
-    assert same_weights(train(data, run, source, resume=True, **options).model, saved)
+    (first,) = csv.DictReader((run / "metrics.csv").read_text().splitlines())
+    scores = branchify.evaluate(run / "checkpoint.safetensors", data).to_dict()
+    assert scores["nll"] == pytest.approx(float(first["nll"]), abs=1e-4)
+    train(data, run, small_net(classes=3, widths=(6, 12, 12)), groups=(1, 2), epochs=2, resume=True)
+    kept, added = csv.DictReader((run / "metrics.csv").read_text().splitlines())
+    assert kept == first and added["epoch"] == "2"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -1,10 +1,9 @@
 """What `train` returns, and its verdict on branching."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import comb
 
-from torch import nn
-
+from branchify.ensemble import Ensemble
 from branchify.training.scoring import Evaluation
 
 
@@ -12,7 +11,7 @@ from branchify.training.scoring import Evaluation
 class TrainingResult:
     """The trained ensemble, and how it and the plain model did on the held-out images at the end."""
 
-    model: nn.Module
+    model: Ensemble
     evaluation: Evaluation
     plain_evaluation: Evaluation | None
     is_first_process: bool  # every process of a distributed run gets the result
@@ -24,14 +23,14 @@ class TrainingResult:
             return None
         ours, plain = (e.logits.argmax(1) == e.labels for e in (self.evaluation, self.plain_evaluation))
         won, lost = int((ours & ~plain).sum()), int((plain & ~ours).sum())
-        # McNemar's test: only the images on which the two differ carry information.
-        gain, margin = (100 * value / len(ours) for value in (won - lost, 1.96 * sqrt(won + lost)))
-        outcome = "made no clear difference to" if abs(gain) <= margin else "helped" if gain > 0 else "hurt"
+        # McNemar's exact test: only the images on which the two differ carry information.
+        chance = min(2 * sum(comb(won + lost, k) for k in range(min(won, lost) + 1)) / 2 ** (won + lost), 1)
+        outcome = "made no clear difference to" if chance > 0.05 else "helped" if won > lost else "hurt"
         nll, plain_nll = (e.to_dict()["nll"] for e in (self.evaluation, self.plain_evaluation))
         return (
-            f"Branching {outcome} accuracy: {gain:+.1f} points, where chance in {len(ours):,} images "
-            f"explains up to {margin:.1f}. NLL is {nll:.3f} against the plain model's {plain_nll:.3f}. "
-            "This is one seed."
+            f"Branching {outcome} accuracy: {100 * (won - lost) / len(ours):+.1f} points on "
+            f"{len(ours):,} images (p = {chance:.2g}). NLL is {nll:.3f} against the "
+            f"plain model's {plain_nll:.3f}. This is one seed."
         )
 
     def __repr__(self) -> str:
