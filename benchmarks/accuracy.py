@@ -22,6 +22,8 @@ from branchify import metrics
 
 SEEDS = 3
 PLAIN = {"n": 1}
+DECAY = {"weight_decay": 5e-3}
+DEPTHWISE = {"model": "benchmarks.cifar_subset:small_mobilenet"}
 LATE = {"split": "layer4"}
 SLOW_TRUNK = {"lr": 2e-3, "trunk_lr_factor": 0.25}
 Settings = dict[str, Any]
@@ -49,8 +51,12 @@ PROTOCOLS = {
     "scratch": Protocol(
         100,
         {"model": "benchmarks.cifar_subset:small_resnet", "recipe": "cifar", "epochs": 80},
-        both({}, {"weight_decay": 5e-3}),
-        [],
+        both({}, DECAY, {"weight_decay": 1.5e-2}),
+        [
+            *(DECAY | change for change in ({"alpha": 0}, {"groups": [1, 1, 1]}, {"n": 2}, {"n": 4})),
+            # With no dense kxk conv to group, equal groups are what grouping those alone would give.
+            *(DECAY | DEPTHWISE | change for change in (PLAIN, {}, {"groups": [1, 1, 1]})),
+        ],
     ),
     "finetune": Protocol(
         150,
