@@ -1,6 +1,6 @@
 """An ensemble's accuracy and calibration at the cost of one network. These names are the public interface."""
 
-from branchify import metrics, schedules
+from branchify import metrics, schedules, stacking
 from branchify.cost.audit import audit
 from branchify.cost.report import Report
 from branchify.deploy.files import load, save
@@ -30,6 +30,7 @@ __all__ = [
     "register_rule",
     "save",
     "schedules",
+    "stacking",
     "train",
     "transform",
 ]

@@ -10,12 +10,13 @@ import typer
 
 from branchify.cli.audit import audit
 from branchify.cli.evaluate import evaluate
+from branchify.cli.stack import stack
 from branchify.cli.status import BAD_INPUT, print_error
 from branchify.cli.train import train
 from branchify.errors import BranchifyError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (audit, train, evaluate):
+for command in (audit, train, evaluate, stack):
     app.command()(command)
 
 

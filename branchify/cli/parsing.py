@@ -21,3 +21,10 @@ def numbers(flag: str, text: str | None, example: str) -> tuple[int, ...] | None
         return None if text is None else tuple(int(part) for part in re.split("[,x]", text.strip("()[], ")))
     except ValueError:
         raise BranchifyError(f"{flag} takes whole numbers such as {example}; got {text!r}.") from None
+
+
+def fractions(flag: str, text: str | None) -> tuple[float, ...] | None:
+    try:
+        return None if text is None else tuple(float(part) for part in text.strip("()[], ").split(","))
+    except ValueError:
+        raise BranchifyError(f"{flag} takes numbers such as 0.5,0.5,0.5; got {text!r}.") from None

@@ -24,4 +24,4 @@ def print_scores(evaluations: Mapping[str, Evaluation]) -> None:
         print(f"{_LABELS[key]:24}", *(f"{column[key]:9.4f}" for column in columns if key in column))
     if len(first["member_accuracy"]) > 1:
         for index, accuracy in enumerate(first["member_accuracy"]):
-            print(f"Accuracy of branch {index}".ljust(24), f"{accuracy:9.4f}")
+            print(f"Accuracy of member {index}".ljust(24), f"{accuracy:9.4f}")

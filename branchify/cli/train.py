@@ -11,9 +11,13 @@ import typer
 
 from branchify.cli.parsing import DATA_HELP, MODEL_HELP, numbers, option
 from branchify.cli.scores import print_scores
+from branchify.models.spec import is_library_name
+from branchify.training.stack_files import StackOptions, stack_files
 from branchify.training.train import train as run_training
 
-_shape, _recipe, _run = (partial(option, panel) for panel in ("Transform", "Recipe", "Run"))
+_shape, _recipe, _cycles, _run = (
+    partial(option, panel) for panel in ("Transform", "Recipe", "Snapshots", "Run")
+)
 _PRESET = "the recipe's"
 
 
@@ -43,6 +47,10 @@ def train(
     label_smoothing: Annotated[float | None, _recipe("From 0 to 1.", _PRESET)] = None,
     mix: Annotated[str | None, _recipe("none, cutmix, mixup or both.", _PRESET)] = None,
     flip: Annotated[bool, _recipe("Mirror images at random.", "flip")] = True,
+    snapshots: Annotated[int, _cycles("Train in K cycles, and stack their ends.", "none", metavar="K")] = 0,
+    snapshot_mid: Annotated[bool, _cycles("Also one at each mid rate.", "no", "--snapshot-mid")] = False,
+    snapshot_offset: Annotated[int, _cycles("Steps after each minimum.", "0")] = 0,
+    snapshot_window: Annotated[int, _cycles("The best within so many steps either side.", "0")] = 0,
     seed: Annotated[int, _run("Of weights, order and augmentation.", "0")] = 0,
     validate_every: Annotated[int, _run("Epochs between validations.", "1")] = 1,
     devices: Annotated[int, _run("GPUs, or else CPU processes, on each machine.", "1")] = 1,
@@ -60,9 +68,17 @@ def train(
         return
     evaluations = {"ensemble": result.evaluation}
     evaluations |= {"plain": result.plain_evaluation} if result.plain_evaluation else {}
+    if not as_json:
+        print_scores(evaluations)
+        print("", *filter(None, [result.verdict, f"Saved {out / 'model.safetensors'}"]), sep="\n")
+    document = {title: evaluation.to_dict() for title, evaluation in evaluations.items()}
+    if snapshots:
+        with redirect_stdout(sys.stderr):
+            stacked = stack_files(
+                str(out), [], StackOptions(source=None if is_library_name(model) else model)
+            )
+        document["stack"] = stacked.document
+        if not as_json:
+            print("", stacked.text, sep="\n")
     if as_json:
-        scores = {title: evaluation.to_dict() for title, evaluation in evaluations.items()}
-        print(json.dumps({**scores, "verdict": result.verdict}, indent=2))
-        return
-    print_scores(evaluations)
-    print("", *filter(None, [result.verdict, f"Saved {out / 'model.safetensors'}"]), sep="\n")
+        print(json.dumps(document | {"verdict": result.verdict}, indent=2))

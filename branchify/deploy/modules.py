@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from branchify.deploy.names import Names, NeedsSource, name_of
 from branchify.deploy.values import NotData, decode, encode
 from branchify.errors import BranchifyError
+from branchify.mixture import Stack
 from branchify.subnet import Subnet
 
 Record = dict[str, Any]
@@ -91,12 +92,16 @@ class Reader:
         self._source = dict(source.named_modules(remove_duplicate=False)) if source is not None else {}
         self._modules: dict[str, nn.Module] = {}
         self._parameters: dict[str, nn.Parameter] = {}
+        self._member_lists: set[str] = set()
 
     def module(self, record: Record, path: str = "", source_path: str = "") -> nn.Module:
         if "same_as" in record:
             return self._modules[record["same_as"]]
         kind = self._names.module_class(record["class"])
-        source_path = "" if kind is Subnet else source_path
+        if kind is Stack:
+            self._member_lists.add(_join(path, "members"))
+        # A trunk, a branch and a stack's member each hold their layers under the source's own paths.
+        source_path = "" if kind is Subnet or path.rpartition(".")[0] in self._member_lists else source_path
         module = kind.__new__(kind)
         nn.Module.__init__(module)
         for name, key in record.get("parameters", {}).items():

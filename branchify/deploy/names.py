@@ -10,12 +10,14 @@ from torch import nn
 
 from branchify import heads, layers, plan, subnet
 from branchify.ensemble import Ensemble
+from branchify.mixture import Stack
 from branchify.models import paper
 from branchify.operations import function_names, functions
 
 # These names are part of the file format: they stay, wherever the classes move.
 _OURS: dict[str, type] = {
     "branchify.Ensemble": Ensemble,
+    "branchify.Stack": Stack,
     "branchify.Subnet": subnet.Subnet,
     "branchify.Step": subnet.Step,
     "branchify.Ref": subnet.Ref,

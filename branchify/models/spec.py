@@ -36,6 +36,10 @@ def _parse(spec: str) -> tuple[str, str]:
     return library or "timm", name
 
 
+def is_library_name(spec: str) -> bool:
+    return not _is_file(spec) and _parse(spec)[0] in _CATALOGUES
+
+
 def expand(spec: str) -> list[str] | None:
     """The models that a pattern such as `resnet*` or `torchvision:vgg??` names. None if it is no pattern."""
     library, name = _parse(spec)
@@ -64,7 +68,9 @@ def build_for_counting(spec: str, num_classes: int | None, in_chans: int | None)
         return _call(spec, constructor).to("meta")
 
 
-def build_for_training(spec: str, num_classes: int, in_chans: int | None, pretrained: bool) -> nn.Module:
+def build_for_training(
+    spec: str, num_classes: int | None, in_chans: int | None, pretrained: bool
+) -> nn.Module:
     """With `pretrained`, a library's weights and a new classifier. A file or factory supplies its own."""
     if _is_file(spec):
         return load(spec)

@@ -74,10 +74,16 @@ class LabelledData:
         return replace(self, splits={"train": train, "val": val}, was_divided=True)
 
 
-def open_dataset(data: str | os.PathLike[str]) -> LabelledData:
+def locate(data: str | os.PathLike[str]) -> str:
+    """A built-in set's name, or an absolute path."""
     root = check_path(data)
-    if str(data).lower() in BUILT_IN and not root.is_dir():
-        return _built_in(str(data).lower())
+    return str(data).lower() if str(data).lower() in BUILT_IN and not root.is_dir() else str(root.absolute())
+
+
+def open_dataset(data: str | os.PathLike[str]) -> LabelledData:
+    if (name := locate(data)) in BUILT_IN:
+        return _built_in(name)
+    root = check_path(data)
     splits = scan(root)
     # The training split's spelling of a class wins.
     ordered = sorted(splits, key=lambda split: split == "train")

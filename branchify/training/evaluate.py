@@ -7,13 +7,14 @@ from functools import partial
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from branchify.deploy.files import load
 from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError, did_you_mean
 from branchify.introspect import first_weight
 from branchify.limits import check_count, check_path
+from branchify.mixture import Stack, logits_of
 from branchify.training.datasets import LabelledData, Sample, open_dataset
 from branchify.training.folders import UNSPLIT, name_key, split_named
 from branchify.training.images import Images, Preprocessing
@@ -30,7 +31,7 @@ def evaluate(
     batch_size: int = 64,
     model: nn.Module | None = None,
 ) -> Evaluation:
-    """Run what `train` saved over labelled images, in float32, on the GPU if there is one.
+    """Run what `train` or `stack` saved over labelled images, in float32, on the GPU if there is one.
 
     Args:
         run: A run's folder, or the model file in it.
@@ -41,31 +42,50 @@ def evaluate(
     """
     check_count("batch_size", batch_size, MAX_BATCH)
     network = _load_trained(run, model)
-    classes, preprocessing = tuple(network.class_names), Preprocessing(**network.preprocessing)
-    dataset = open_dataset(data)
-    if network.held_out_from and set(dataset.splits) <= {"train", UNSPLIT}:
-        if dataset.fingerprint == network.held_out_from:
-            dataset = dataset.for_training()
-        else:
-            warnings.warn(
-                "These are not the files that the model was trained from, so all are scored. "
-                "If its training images are among them, the scores are too high.",
-                stacklevel=2,
-            )
+    dataset = as_it_was_divided(open_dataset(data), network)
+    preprocessing = Preprocessing(**vars(network)["preprocessing"])
+    classes = tuple(getattr(network, "class_names", dataset.classes))
     chosen = _choose_split(dataset, split)
-    samples = _in_our_spelling(dataset.splits[chosen], classes)
+    samples = in_our_spelling(dataset.splits[chosen], classes)
 
     network.to("cuda" if torch.cuda.is_available() else "cpu").float().eval()
     images = Images(samples, classes, preprocessing, reused=False)
     batches = list(torch.arange(len(images)).split(batch_size))
-    members = torch.cat(
-        predict(partial(network, members=True), images, batches, preprocessing, first_weight(network).device),
-        1,
+    device = first_weight(network).device
+    members = torch.cat(predict(partial(_member_logits, network), images, batches, preprocessing, device), 1)
+    if members.shape[-1] != len(classes):
+        raise BranchifyError(
+            f"The model has {members.shape[-1]} outputs and no class names, and the data {len(classes)} "
+            "classes. Give data with every class."
+        )
+    weights = network.weights.cpu() if isinstance(network, Stack) else None
+    return Evaluation(
+        chosen, classes, tuple(sample.name for sample in samples), images.labels, members, weights
     )
-    return Evaluation(chosen, classes, tuple(sample.name for sample in samples), images.labels, members)
 
 
-def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> Ensemble:
+def _member_logits(network: nn.Module, images: Tensor) -> Tensor:
+    if isinstance(network, Ensemble | Stack):
+        return logits_of(network(images, members=True))
+    return logits_of(network(images))[None]
+
+
+def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData:
+    """If `train` held out part of this very folder, with that part as "val"."""
+    fingerprint = getattr(network, "held_out_from", None)
+    if not fingerprint or not set(dataset.splits) <= {"train", UNSPLIT}:
+        return dataset
+    if dataset.fingerprint == fingerprint:
+        return dataset.for_training()
+    warnings.warn(
+        "These are not the files that the model was trained from, so all are scored. "
+        "If its training images are among them, the scores are too high.",
+        stacklevel=3,
+    )
+    return dataset
+
+
+def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.Module:
     path = check_path(run)
     if not path.exists():
         raise BranchifyError(f"{path} does not exist. Give the folder that branchify train wrote to.")
@@ -79,9 +99,9 @@ def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> Ense
             )
         path = folder.model_file
     network = load(path, source)
-    if not isinstance(network, Ensemble) or not hasattr(network, "class_names"):
+    if not hasattr(network, "preprocessing"):
         raise BranchifyError(
-            f"{path} has no class names or preprocessing, so branchify train did not make it. "
+            f"{path} has no class names or preprocessing, so neither train nor stack made it. "
             "Score its outputs with branchify.metrics."
         )
     return network
@@ -95,7 +115,7 @@ def _choose_split(dataset: LabelledData, asked: str | None) -> str:
     return split
 
 
-def _in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sample]:
+def in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sample]:
     spelling = {name_key(name): name for name in classes}
     for name in dict.fromkeys(sample.class_name for sample in samples):
         if name_key(name) not in spelling:

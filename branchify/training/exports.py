@@ -22,7 +22,12 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 def write_predictions(evaluation: Evaluation, path: Path) -> None:
     members, probs = evaluation.member_logits.softmax(-1), evaluation.logits.softmax(-1)
     confidence, predicted = probs.max(1)
-    numbers = torch.stack([confidence, metrics.entropy(members), metrics.mutual_information(members)], 1)
+    weights = (
+        torch.full((len(members),), 1 / len(members)) if evaluation.weights is None else evaluation.weights
+    )
+    entropy = metrics.entropy(torch.tensordot(weights, members, 1))
+    own_entropy = weights.double() @ torch.stack([metrics.entropy(member) for member in members])
+    numbers = torch.stack([confidence, entropy, (entropy - own_entropy).clamp(min=0)], 1)
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["image", "label", "prediction", "confidence", "entropy", "mutual_information"])

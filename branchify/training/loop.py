@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError
 from branchify.schedules import FACTORS
+from branchify.stacking.collect import Collector
 from branchify.training.augment import Augment
 from branchify.training.images import Images, Preprocessing
 from branchify.training.loss import SelfDistillationLoss
@@ -22,6 +23,7 @@ from branchify.training.progress import Progress
 from branchify.training.recipe import Recipe
 from branchify.training.run_folder import Checkpoint, History, RunFolder
 from branchify.training.scoring import predict, score
+from branchify.training.snapshots import Cycles
 
 # Reading the loss makes the CPU wait for the GPU.
 _STEPS_BETWEEN_CHECKS = 20
@@ -39,6 +41,7 @@ class Task:
     seed: int
     validate_every: int
     teacher: nn.Module | None
+    cycles: Cycles | None
 
 
 class Trainer:
@@ -52,9 +55,8 @@ class Trainer:
         self.base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.loss = SelfDistillationLoss(recipe.temperature, label_smoothing=recipe.label_smoothing)
         self.augment = Augment(recipe, task.preprocessing, task.classes)
-        # A short last batch is left out: it would upset the norms.
-        self.batch_size = min(recipe.batch_size, len(task.train))
-        self.steps = len(task.train) // self.batch_size
+        self.batch_size, self.steps = recipe.batches(len(task.train))
+        self.collector: Collector | None = None
 
     def fit(self, title: str) -> Tensor:
         """Train to the last epoch, and give the validation member logits.
@@ -63,6 +65,12 @@ class Trainer:
         """
         checkpoint, epochs = self.folder.read_checkpoint(), self.task.recipe.epochs
         history = checkpoint.history
+        if not history:
+            on_first_process(self.fabric, self.folder.clear_snapshots)
+        if self.task.cycles:
+            self.collector = self.task.cycles.collector(
+                self.model, self.folder.snapshots, self._validation_nll
+            )
         if history:
             self._restore(checkpoint)
         shown = self.fabric.is_global_zero
@@ -96,7 +104,7 @@ class Trainer:
             return None if self.teacher is None else self.teacher(images.contiguous())
 
     def _train_epoch(self, epoch: int, progress: Progress) -> float:
-        fabric, recipe = self.fabric, self.task.recipe
+        fabric, recipe, cycles = self.fabric, self.task.recipe, self.task.cycles
         order = torch.randperm(
             len(self.task.train), generator=torch.Generator().manual_seed(self._seed(epoch))
         )
@@ -106,18 +114,22 @@ class Trainer:
         self.wrapped.train()
         total = torch.zeros((), device=fabric.device)
         for step, batch in enumerate(self.task.train.batches(own_batches)):
-            done = (epoch * self.steps + step) / (recipe.epochs * self.steps)
+            index = epoch * self.steps + step
+            done = index / (recipe.epochs * self.steps)
             for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
-                group["lr"] = rate * FACTORS[recipe.schedule](done)
+                group["lr"] = rate * (cycles.factor(index) if cycles else FACTORS[recipe.schedule](done))
             self.loss.alpha = recipe.alpha * (done / recipe.alpha_ramp if done < recipe.alpha_ramp else 1)
             images, target = self.augment(*fabric.to_device(batch))
-            loss = self.loss(self._members(self.wrapped, images), target, self._teacher_logits(images))
+            members = self._members(self.wrapped, images)
+            loss = self.loss(members, target, self._teacher_logits(images))
             self.optimizer.zero_grad()
             fabric.backward(loss)
             self.optimizer.step()
             total += loss.detach()
             if step % _STEPS_BETWEEN_CHECKS == 0:
                 self._require_finite(total, epoch, "loss")
+            if cycles and self.collector and index >= cycles.spare_steps:
+                self.collector.step(nn.functional.cross_entropy(members.detach().float().mean(0), target))
             progress.advance()
         mean = self._require_finite(total / self.steps, epoch, "loss")
         # The last step may have ruined the weights after its loss was taken.
@@ -156,9 +168,15 @@ class Trainer:
             torch.distributed.all_gather_object(shares, own)
         return torch.cat([shares[i % len(shares)][i // len(shares)] for i in range(len(batches))], dim=1)
 
+    def _validation_nll(self) -> float:
+        return float(nn.functional.cross_entropy(self._validate().mean(0), self.task.val.labels))
+
     def _write_checkpoint(self, history: History) -> None:
         precision = self.fabric.strategy.precision.state_dict()
-        self.folder.write_checkpoint(self.model, Checkpoint(history, self._optimizer_state(), precision))
+        collector = self.collector.state_dict() if self.collector else {}
+        self.folder.write_checkpoint(
+            self.model, Checkpoint(history, self._optimizer_state(), precision, collector)
+        )
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {
@@ -177,6 +195,8 @@ class Trainer:
             optimizer["state"].setdefault(int(index), {})[name] = state
         self.optimizer.load_state_dict(optimizer)
         self.fabric.strategy.precision.load_state_dict(checkpoint.precision)
+        if self.collector:
+            self.collector.load_state_dict(checkpoint.collector)
         on_first_process(self.fabric, partial(self.folder.write_metrics, checkpoint.history))
 
 

@@ -27,6 +27,11 @@ class Recipe:
     mix: str = "none"
     flip: bool = True
 
+    def batches(self, images: int) -> tuple[int, int]:
+        """The batch size and the steps of an epoch. A short last batch is left out: it would upset the norms."""
+        size = min(self.batch_size, images)
+        return size, images // size
+
 
 PRESETS = {
     "cifar": Recipe("sgd", "cifar", "padded", epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, alpha=1),

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from branchify.atomic import DRAFT_PREFIX, write_atomically
 from branchify.deploy.files import to_bytes
 from branchify.errors import BranchifyError, summarise
+from branchify.stacking.collect import PATTERN
+from branchify.stacking.listing import SNAPSHOTS
 
 FORMAT_VERSION = 1
 PLAIN = "plain"  # the folder of the run that --compare adds
@@ -29,6 +31,7 @@ class Checkpoint:
     history: History = field(default_factory=list)
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # by "INDEX.NAME"
     precision: dict[str, Any] = field(default_factory=dict)  # the loss scale of float16
+    collector: dict[str, Any] = field(default_factory=dict)
 
 
 class RunFolder:
@@ -38,6 +41,8 @@ class RunFolder:
         self.checkpoint_file = path / "checkpoint.safetensors"
         self.metrics_file = path / "metrics.csv"
         self.model_file = path / "model.safetensors"
+        self.stack_file = path / "stack.safetensors"
+        self.snapshots = path / SNAPSHOTS
 
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         """Changes nothing, so it can come before the slow steps."""
@@ -53,7 +58,8 @@ class RunFolder:
         elif self.path.is_file() or any(not item.name.startswith(".") for item in self.path.glob("*")):
             raise BranchifyError(f"{self.path} exists and is not a run. Choose a new or empty folder.")
 
-    def start(self, settings: dict[str, Any], resume: bool) -> None:
+    def start(self, settings: dict[str, Any], data: str, resume: bool) -> None:
+        """`data` is recorded for `branchify stack`. It is no setting, since a folder may move."""
         settings = json.loads(json.dumps(settings))
         if resume and self.settings_file.exists():
             self._require_same(settings)
@@ -65,9 +71,9 @@ class RunFolder:
                 raise BranchifyError(
                     f"Cannot make {self.path}: {error.strerror}. Choose another folder."
                 ) from error
-            document = {"format_version": FORMAT_VERSION, **settings}
-            write_atomically(self.settings_file, json.dumps(document, indent=2).encode())
-        for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
+        document = {"format_version": FORMAT_VERSION, "data": data, **settings}
+        write_atomically(self.settings_file, json.dumps(document, indent=2).encode())
+        for draft in (*self.path.glob(f"{DRAFT_PREFIX}*"), *self.snapshots.glob(f"{DRAFT_PREFIX}*")):
             shutil.rmtree(draft)
 
     def _require_same(self, settings: dict[str, Any]) -> None:
@@ -85,8 +91,13 @@ class RunFolder:
         if (plain := RunFolder(self.path / PLAIN)).settings_file.exists():
             plain._clear()
             plain.settings_file.unlink()
-        for file in (self.model_file, self.checkpoint_file, self.metrics_file):
+        for file in (self.model_file, self.stack_file, self.checkpoint_file, self.metrics_file):
             file.unlink(missing_ok=True)
+        self.clear_snapshots()
+
+    def clear_snapshots(self) -> None:
+        for file in self.snapshots.glob(PATTERN):
+            file.unlink()
 
     def read_settings(self) -> dict[str, Any]:
         try:
@@ -106,7 +117,9 @@ class RunFolder:
 
     def write_checkpoint(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         """It is a saved model too, so that resuming does not depend on what `transform` would build today."""
-        notes = {"history": json.dumps(checkpoint.history), "precision": json.dumps(checkpoint.precision)}
+        notes = {
+            name: json.dumps(getattr(checkpoint, name)) for name in ("history", "precision", "collector")
+        }
         tensors = {_OPTIMIZER + key: tensor for key, tensor in checkpoint.optimizer.items()}
         write_atomically(self.checkpoint_file, to_bytes(model, tensors, notes))
         self.write_metrics(checkpoint.history)
@@ -117,9 +130,10 @@ class RunFolder:
         try:
             with safe_open(self.checkpoint_file, framework="pt") as file:
                 history, precision = (json.loads(file.metadata()[key]) for key in ("history", "precision"))
+                collector = json.loads(file.metadata().get("collector", "{}"))
                 keys = (key for key in file.offset_keys() if key.startswith(_OPTIMIZER))
                 tensors = {key.removeprefix(_OPTIMIZER): file.get_tensor(key).clone() for key in keys}
-            return Checkpoint(history, tensors, precision)
+            return Checkpoint(history, tensors, precision, collector)
         except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise BranchifyError(
                 f"{self.checkpoint_file} is damaged ({summarise(error)}). Restore it, or start a new run."

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from branchify import metrics
+from branchify.mixture import mix
 from branchify.training.images import Images, Preprocessing
 
 
@@ -20,14 +21,15 @@ class Evaluation:
     names: tuple[str, ...]
     labels: Tensor
     member_logits: Tensor
+    weights: Tensor | None = None  # a stack's
 
     @property
     def logits(self) -> Tensor:
-        return self.member_logits.mean(0)
+        return _combined(self.member_logits, self.weights)
 
     def to_dict(self) -> dict[str, Any]:
         """What `branchify evaluate --json` prints."""
-        scores = score(self.member_logits, self.labels)
+        scores = score(self.member_logits, self.labels, self.weights)
         members = metrics.member_accuracy(self.member_logits.softmax(-1), self.labels)
         return {"split": self.split, "images": len(self.labels), **scores, "member_accuracy": members}
 
@@ -35,8 +37,12 @@ class Evaluation:
         return f"Evaluation({self.to_dict()})"
 
 
-def score(member_logits: Tensor, labels: Tensor) -> dict[str, float]:
-    probs, members = member_logits.mean(0).double().softmax(-1), member_logits.softmax(-1)
+def _combined(member_logits: Tensor, weights: Tensor | None) -> Tensor:
+    return member_logits.mean(0) if weights is None else mix(member_logits, weights)
+
+
+def score(member_logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> dict[str, float]:
+    probs, members = _combined(member_logits, weights).double().softmax(-1), member_logits.softmax(-1)
     scores = {
         f.__name__: f(probs, labels) for f in (metrics.accuracy, metrics.nll, metrics.ece, metrics.brier)
     }

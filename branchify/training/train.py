@@ -17,7 +17,7 @@ from branchify.introspect import unwrap
 from branchify.limits import check_count, check_path
 from branchify.rewrite.options import check_options
 from branchify.rewrite.transform import transform
-from branchify.training.datasets import open_dataset
+from branchify.training.datasets import locate, open_dataset
 from branchify.training.images import Images
 from branchify.training.prepare import (
     SMALL_SIDE,
@@ -34,6 +34,7 @@ from branchify.training.recipe import MAX_EPOCHS, make_recipe
 from branchify.training.result import TrainingResult
 from branchify.training.run_folder import PLAIN, RunFolder
 from branchify.training.scoring import Evaluation
+from branchify.training.snapshots import plan_cycles
 
 
 def train(
@@ -61,6 +62,10 @@ def train(
     flip: bool = True,
     teacher: nn.Module | None = None,
     compare: bool = False,
+    snapshots: int = 0,
+    snapshot_mid: bool = False,
+    snapshot_offset: int = 0,
+    snapshot_window: int = 0,
     seed: int = 0,
     validate_every: int = 1,
     resume: bool = False,
@@ -81,6 +86,8 @@ def train(
             for small images and "imagenet" for large ones.
         teacher: A model to distil from instead of the branches' mean. It sees the same inputs.
         compare: Also train the plain model with the same recipe.
+        snapshots: Train in so many cycles of `stacking.cyclic`, and keep a snapshot of each in the run's folder.
+            `snapshot_mid`, `snapshot_offset` and `snapshot_window` are the options of `stacking.Collector`.
 
     `input_size`, `n`, `groups`, `split` and `init` are those of `transform`. docs/training.md has the rest.
     """
@@ -113,6 +120,8 @@ def train(
     preprocessing = choose_preprocessing(source, dataset, size, pretrained, chosen.crop)
     if min(chosen.batch_size, len(dataset.splits["train"])) < 2 * devices * nodes:
         raise BranchifyError("Each process needs two images a batch. Use a larger batch or fewer devices.")
+    steps = chosen.epochs * chosen.batches(len(dataset.splits["train"]))[1]
+    cycles = plan_cycles(snapshots, steps, snapshot_mid, snapshot_offset, snapshot_window)
 
     def job(title: str, path: Path, groups: tuple[int, ...], init: Literal["fresh", "inherit"]) -> _Job:
         network = transform(source, groups=groups, split=split, input_size=size, init=init, seed=seed)
@@ -131,6 +140,7 @@ def train(
         seed,
         validate_every,
         None if teacher is None else checked_teacher(teacher, dataset, size),
+        cycles,
     )
     settings = {
         "model": model if isinstance(model, str) else type(source).__name__,
@@ -141,6 +151,7 @@ def train(
         "split": split,
         "teacher": None if teacher is None else shapes_fingerprint(unwrap(teacher)),
         "seed": seed,
+        "snapshots": cycles and {"count": snapshots, **asdict(cycles)},
         "processes": devices * nodes,
         "precision": fabric.strategy.precision.precision,
         **asdict(chosen),
@@ -151,7 +162,7 @@ def train(
     names, evaluations = tuple(sample.name for sample in dataset.splits[dataset.held_out]), []
     for current in jobs:
         own_settings = settings | {"groups": current.network.plan.groups, "init": current.init}
-        on_first_process(fabric, partial(current.folder.start, own_settings, resume))
+        on_first_process(fabric, partial(current.folder.start, own_settings, locate(data), resume))
         if current.folder.checkpoint_file.exists():
             current.network = cast(Ensemble, load(current.folder.checkpoint_file, source))
         with own_random_state(fabric.device):

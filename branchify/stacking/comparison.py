@@ -1,0 +1,117 @@
+"""What `compare` returns: every way to combine the checkpoints, scored."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from branchify.errors import BranchifyError
+from branchify.stacking.batches import Batches
+from branchify.stacking.checkpoints import Checkpoints
+from branchify.stacking.combine import build_average, build_stack
+
+NAMES = (
+    *("best", "1x", "single"),
+    *(f"stack-{rule}" for rule in ("equal", "inverse-loss", "likelihood", "temperature", "fitted", "budget")),
+    *(f"average-{rule}{norms}" for norms in ("", "-refreshed") for rule in ("equal", "temperature")),
+    "average-greedy",
+)
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise BranchifyError(f"No candidate is called {name!r}. Choose from {', '.join(NAMES)}.")
+
+
+@dataclass(frozen=True)
+class Scores:
+    accuracy: float
+    nll: float
+    ece: float
+
+    def rank(self, by: str) -> tuple[float, float]:
+        """Lower is better."""
+        return (-self.accuracy, self.nll) if by == "accuracy" else (self.nll, -self.accuracy)
+
+
+@dataclass(frozen=True)
+class Candidate(Scores):
+    """One row of a comparison. `weights` has one for each of its `paths`."""
+
+    name: str
+    weights: tuple[float, ...]
+    averaged: bool  # or else the predictions are mixed
+    refreshed: bool = False
+
+    @property
+    def members(self) -> int:
+        return sum(weight > 0 for weight in self.weights)
+
+    @property
+    def cost(self) -> int:
+        """Forward passes for one prediction."""
+        return 1 if self.averaged else self.members
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """The candidates, scored on samples that they were not fitted on. Make one with `compare`."""
+
+    paths: tuple[Path, ...]
+    candidates: tuple[Candidate, ...]
+    by: str
+    losses: str  # where the rules' losses came from
+    tau: float
+    fitted_on: int
+    scored_on: int
+    _checkpoints: Checkpoints = field(compare=False)
+    _train: Batches | None = field(compare=False)
+
+    @property
+    def best(self) -> Candidate:
+        return min(self.candidates, key=lambda c: (c.rank(self.by), c.cost))
+
+    @property
+    def best_1x(self) -> Candidate:
+        """The best of those that cost one forward pass."""
+        return min((c for c in self.candidates if c.cost == 1), key=lambda c: c.rank(self.by))
+
+    def __getitem__(self, name: str) -> Candidate:
+        """By its name, or "best" or "1x"."""
+        named = {"best": self.best, "1x": self.best_1x} | {c.name: c for c in self.candidates}
+        check_name(name)
+        if name not in named:
+            raise BranchifyError(f"{name} needs training data and a model with BatchNorm. Pick another.")
+        return named[name]
+
+    def build(self, name: str = "best") -> nn.Module:
+        """That candidate as a module: a `Stack`, or a copy of the model if it costs one pass."""
+        chosen = self[name]
+        shares = {path: weight for path, weight in zip(self.paths, chosen.weights, strict=True) if weight}
+        if chosen.cost > 1:
+            return build_stack(self._checkpoints, shares)
+        return build_average(self._checkpoints, shares, self._train if chosen.refreshed else None)[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "checkpoints": list(map(str, self.paths)),
+            **{name: getattr(self, name) for name in ("by", "losses", "tau", "fitted_on", "scored_on")},
+            "candidates": [{"name": c.name, "cost": c.cost} | asdict(c) for c in self.candidates],
+            "best": self.best.name,
+            "best_1x": self.best_1x.name,
+        }
+
+    def __repr__(self) -> str:
+        marks = {"best overall": self.best, "best at 1x": self.best_1x}
+        lines = [
+            f"{len(self.paths)} checkpoints, fitted on {self.fitted_on:,} samples and scored on "
+            f"{self.scored_on:,} others. Rules use {self.losses} losses; tau is {self.tau:.3g}.",
+            "",
+            f"{'':28}{'Members':>8}{'Cost':>6}{'Accuracy':>10}{'NLL':>8}{'ECE':>8}",
+        ]
+        for c in self.candidates:
+            mark = ", ".join(text for text, marked in marks.items() if marked is c)
+            numbers = f"{c.members:8}{c.cost:5}x{c.accuracy:10.4f}{c.nll:8.4f}{c.ece:8.4f}"
+            lines.append(f"{c.name:28}{numbers}  {mark}".rstrip())
+        return "\n".join(lines)

@@ -1,0 +1,100 @@
+"""What a checkpoint file holds: its tensors, and the loss that was recorded with them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from branchify.errors import BranchifyError, summarise
+from branchify.stacking.listing import Paths, list_files
+from branchify.stacking.unpickle import unpickle
+
+SNAPSHOT_NOTE = "branchify.snapshot"
+FORMAT_VERSION = 1
+_LOSS_KEYS = ("train_loss", "loss", "val_loss")
+_DEEPEST = 8
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: dict[str, Tensor]  # the keys of nested dicts are joined with dots
+    losses: dict[str, float]
+
+
+def read(path: Path) -> Contents:
+    """The tensors may be mapped from the file: copy what you keep."""
+    try:
+        return _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_pickle(path)
+    except BranchifyError:
+        raise
+    except Exception as error:
+        # torch's own message advises turning the restriction off; the cause is behind it.
+        cause = error.__context__ if "weights_only" in str(error) and error.__context__ else error
+        raise BranchifyError(
+            f"{path} is cut short, or is not a checkpoint that can be read safely ({summarise(cause)}). "
+            "Copy it again, or leave it out."
+        ) from error
+
+
+def _read_safetensors(path: Path) -> Contents:
+    with safe_open(path, framework="pt") as file:
+        note = json.loads((file.metadata() or {}).get(SNAPSHOT_NOTE, "{}"))
+        if (version := note.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise BranchifyError(
+                f"{path} has format version {version!r}, and this branchify reads version {FORMAT_VERSION}. "
+                "Update your clone of branchify and install it again."
+            )
+        return Contents({key: file.get_tensor(key) for key in file.offset_keys()}, _losses(note))
+
+
+def _read_pickle(path: Path) -> Contents:
+    root = unpickle(path)
+    if not (tensors := dict(_tensors(root))):
+        raise BranchifyError(
+            f"{path} holds no state dict. If it is a whole pickled model, save its state_dict() instead."
+        )
+    return Contents(tensors, _losses(root))
+
+
+def _tensors(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor) and keys:
+        yield ".".join(keys), value.detach()
+    elif isinstance(value, Mapping | list | tuple) and len(keys) < _DEEPEST:
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors(inner, (*keys, str(key)))
+
+
+def _losses(root: Any) -> dict[str, float]:
+    found = {key: root.get(key) for key in _LOSS_KEYS} if isinstance(root, Mapping) else {}
+    return {
+        key: float(value.detach() if isinstance(value, Tensor) else value)
+        for key, value in found.items()
+        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
+def recorded_losses(paths: Paths) -> list[float]:
+    """The loss stored in each file: a `Collector`'s, or an entry named train_loss, loss or val_loss."""
+    files = list_files(paths)
+    return common_loss(files, [read(file).losses for file in files])
+
+
+def common_loss(files: list[Path], losses: list[dict[str, float]]) -> list[float]:
+    """Under one name for all files, since a training loss and a validation loss do not compare."""
+    key = max(_LOSS_KEYS, key=lambda key: sum(key in found for found in losses))
+    for file, found in zip(files, losses, strict=True):
+        if key not in found:
+            raise BranchifyError(f"{file} has no recorded {key}. Measure the losses on data instead.")
+        if not isfinite(found[key]) or found[key] < 0:
+            raise BranchifyError(f"{file} records a {key} of {found[key]}. Leave that file out.")
+    return [found[key] for found in losses]
+
+
+def have_losses(losses: list[dict[str, float]]) -> bool:
+    return any(all(key in found for found in losses) for key in _LOSS_KEYS)
