@@ -5,9 +5,10 @@ and the best ensemble of that search, trains them with three seeds, and is all t
 Both resume.
 """
 
-import json
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,7 @@ PROTOCOLS = {
             {"init": "fresh"},
             *(LATE | change for change in ({"init": "fresh"}, {"alpha": 0}, {"alpha_ramp": 1})),
             *both(LATE | {"teacher": "the plain fine-tune"}),
+            LATE | {"epochs": 15, "alpha": 0},
         ],
         [],
     ),
@@ -90,6 +92,7 @@ class Run:
     changes: Settings
     seed: int
     work: Path
+    precision: str = "auto"
 
     @property
     def data(self) -> Path:
@@ -104,21 +107,19 @@ class Run:
         torch.set_num_threads(1)
         settings = PROTOCOLS[self.protocol].base | self.changes
         if settings.get("teacher"):
-            settings["teacher"] = branchify.load(
-                Run(self.protocol, PLAIN | LATE, self.seed, self.work).trained()
-            )
+            settings["teacher"] = branchify.load(replace(self, changes=PLAIN | LATE).trained())
         result = branchify.train(
             data=self.data,
             out=self.folder,
             seed=self.seed,
             resume=True,
             validate_every=settings["epochs"],
-            precision="bf16-mixed",
+            precision=self.precision,
             **settings,
         )
         plan = result.model.plan
-        cost = {"macs_ratio": plan.ensemble.macs / plan.source.macs}
-        return self.label("validation") | rounded(result.evaluation.to_dict() | cost)
+        cost = {"macs_ratio": plan.ensemble.macs / plan.source.macs, "precision": self.precision}
+        return self.label("validation") | record.rounded(result.evaluation.to_dict() | cost)
 
     def trained(self) -> Path:
         if not (file := self.folder / "model.safetensors").exists():
@@ -129,35 +130,30 @@ class Run:
         return {"protocol": self.protocol, "question": question, "changes": self.changes, "seed": self.seed}
 
 
-def rounded(row: record.Row) -> record.Row:
-    return json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
-
-
-def train_all(runs: list[Run], cifar: Path, jobs: int) -> list[record.Row]:
-    protocol, data = runs[0].protocol, runs[0].data
-    make_subset(cifar, data, PROTOCOLS[protocol].train_images)
-    rows = record.read(results_file(protocol)) if results_file(protocol).exists() else []
+def complete(protocol: str, questions: list[tuple[record.Row, Callable[[], record.Row]]], jobs: int) -> None:
+    """Answer each question whose label is not in the results yet."""
+    file = results_file(protocol)
+    rows = record.read(file) if file.exists() else []
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
-        for future in as_completed(pool.submit(run.train) for run in runs if not find(rows, run)):
+        for future in as_completed(pool.submit(ask) for label, ask in questions if not find(rows, label)):
             rows.append(future.result())
-            record.write(results_file(protocol), record.environment("lightning"), rows)
-    return rows
+            record.write(file, record.environment("lightning"), rows)
 
 
-def find(rows: list[record.Row], run: Run) -> record.Row | None:
-    return next((row for row in rows if all(row[k] == v for k, v in run.label("validation").items())), None)
+def find(rows: list[record.Row], label: record.Row) -> record.Row | None:
+    return next((row for row in rows if all(row.get(k) == v for k, v in label.items())), None)
 
 
 @app.command()
-def search(protocol: str, cifar: Path, work: Path, jobs: int = 1) -> None:
+def search(protocol: str, cifar: Path, work: Path, jobs: int = 1, precision: str = "auto") -> None:
     """CIFAR holds train/CLASS/ and test/CLASS/. The runs are kept in WORK."""
     chosen = PROTOCOLS[protocol]
-    train_all(
-        [Run(protocol, changes, 0, work) for changes in chosen.candidates + chosen.ablations], cifar, jobs
-    )
+    runs = [Run(protocol, changes, 0, work, precision) for changes in chosen.candidates + chosen.ablations]
+    make_subset(cifar, runs[0].data, chosen.train_images)
+    complete(protocol, [(run.label("validation"), run.train) for run in runs], jobs)
 
 
-def score_on_test(runs: list[Run]) -> record.Row:
+def score_on_test(label: record.Row, runs: list[Run]) -> record.Row:
     """The mean logits of the runs, before and after a temperature that is fitted on the validation split."""
     val, test = (
         [branchify.evaluate(run.trained(), run.data, split=s) for run in runs] for s in ("val", "test")
@@ -167,28 +163,31 @@ def score_on_test(runs: list[Run]) -> record.Row:
     row = {"accuracy": metrics.accuracy(logits.softmax(1), labels), "temperature": temperature}
     for prefix, probs in (("", logits.softmax(1)), ("scaled_", (logits / temperature).softmax(1))):
         row |= {f"{prefix}nll": metrics.nll(probs, labels), f"{prefix}ece": metrics.ece(probs, labels)}
-    return rounded(row)
+    return label | record.rounded(row) | {"precision": runs[0].precision}
 
 
 @app.command()
-def final(protocol: str, cifar: Path, work: Path, jobs: int = 1, deep: int = 0) -> None:
-    """With --deep K, also K deep ensembles of three plain models each."""
-    search(protocol, cifar, work, jobs)
-    rows = record.read(results_file(protocol))
-    ranked = sorted(
-        PROTOCOLS[protocol].candidates, key=lambda c: -find(rows, Run(protocol, c, 0, work))["accuracy"]
+def final(protocol: str, cifar: Path, work: Path, deep: int = 0, precision: str = "auto") -> None:
+    """After `search`. With --deep K, also K deep ensembles of three plain models each."""
+    rows, chosen = record.read(results_file(protocol)), PROTOCOLS[protocol]
+    candidates = [Run(protocol, changes, 0, work, precision) for changes in chosen.candidates]
+    make_subset(cifar, candidates[0].data, chosen.train_images)
+    candidates.sort(key=lambda run: -find(rows, run.label("validation"))["accuracy"])
+    plain, branched = (
+        next(run for run in candidates if (run.changes.get("n") == 1) == is_plain)
+        for is_plain in (True, False)
     )
-    best_plain, best_ensemble = (
-        next(c for c in ranked if (c.get("n") == 1) == plain) for plain in (True, False)
-    )
-    plain = [Run(protocol, best_plain, seed, work) for seed in range(max(SEEDS, 3 * deep))]
-    branched = [Run(protocol, best_ensemble, seed, work) for seed in range(SEEDS)]
-    rows = train_all(branched + plain, cifar, jobs)
-    rows = [row for row in rows if row["question"] != "test"]
-    arms = [("plain", [run]) for run in plain[:SEEDS]] + [("ensemble", [run]) for run in branched]
-    arms += [("deep ensemble", plain[3 * index : 3 * index + 3]) for index in range(deep)]
-    rows += [runs[0].label("test") | {"arm": arm} | score_on_test(runs) for arm, runs in arms]
-    record.write(results_file(protocol), record.environment("lightning"), rows)
+    arms = [
+        (arm, [replace(run, seed=seed)])
+        for seed in range(SEEDS)
+        for arm, run in (("plain", plain), ("ensemble", branched))
+    ]
+    arms += [("deep ensemble", [replace(plain, seed=3 * k + i) for i in range(3)]) for k in range(deep)]
+    labels = [runs[0].label("test") | {"arm": arm} for arm, runs in arms]
+    questions = [
+        (label, partial(score_on_test, label, runs)) for label, (_, runs) in zip(labels, arms, strict=True)
+    ]
+    complete(protocol, questions, jobs=1)
 
 
 if __name__ == "__main__":

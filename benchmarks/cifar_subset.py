@@ -4,6 +4,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import timm
+import typer
 from timm.models.resnet import BasicBlock, downsample_conv
 from torch import nn
 
@@ -27,22 +28,24 @@ def make_subset(cifar: Path, target: Path, train_images: int) -> Path:
     return target
 
 
-def small_resnet(num_classes: int = CLASSES) -> nn.Module:
-    """A stride-2 stem, then 1, 2 and 2 blocks of 36, 72 and 144 channels: 27 MMACs at 32x32."""
+def small_resnet(num_classes: int = CLASSES, width: int = 36) -> nn.Module:
+    """A stride-2 stem, then 1, 2 and 2 blocks, each stage twice as wide: by default 27 MMACs at 32x32."""
 
-    def stage(inputs: int, width: int) -> nn.Module:
+    def stage(inputs: int) -> nn.Module:
+        outputs = 2 * inputs
         return nn.Sequential(
-            BasicBlock(inputs, width, 2, downsample_conv(inputs, width, 1, 2)), BasicBlock(width, width)
+            BasicBlock(inputs, outputs, 2, downsample_conv(inputs, outputs, 1, 2)),
+            BasicBlock(outputs, outputs),
         )
 
     layers = {
-        "stem": nn.Sequential(nn.Conv2d(3, 36, 3, 2, 1, bias=False), nn.BatchNorm2d(36), nn.ReLU()),
-        "layer1": BasicBlock(36, 36),
-        "layer2": stage(36, 72),
-        "layer3": stage(72, 144),
+        "stem": nn.Sequential(nn.Conv2d(3, width, 3, 2, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()),
+        "layer1": BasicBlock(width, width),
+        "layer2": stage(width),
+        "layer3": stage(2 * width),
         "pool": nn.AdaptiveAvgPool2d(1),
         "flatten": nn.Flatten(),
-        "fc": nn.Linear(144, num_classes),
+        "fc": nn.Linear(4 * width, num_classes),
     }
     return nn.Sequential(OrderedDict(layers))
 
@@ -52,3 +55,7 @@ def small_mobilenet(num_classes: int = CLASSES) -> nn.Module:
     stages = [["ds_r1_k3_s1_c24"], ["ir_r2_k3_s2_e4_c48"], ["ir_r2_k3_s2_e4_c96"]]
     blocks = timm.models._efficientnet_builder.decode_arch_def(stages)
     return timm.models.EfficientNet(blocks, num_classes=num_classes, num_features=256)
+
+
+if __name__ == "__main__":
+    typer.run(make_subset)

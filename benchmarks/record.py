@@ -29,5 +29,9 @@ def write(path: Path, about: dict[str, Any], rows: list[Row]) -> None:
     draft.replace(path)
 
 
+def rounded(row: Row) -> Row:
+    return json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
+
+
 def read(path: Path) -> list[Row]:
     return json.loads(path.read_text())["results"]

@@ -47,7 +47,7 @@ def stack(
         model: The architecture, dtype and device. Its weights are not used, and it is not changed.
         paths: Files, or their folder. Copies of one checkpoint count once.
         weights: One for each file; they are scaled to sum to 1. By default they are equal.
-        ema: If a file has both, whether to take the EMA weights or the raw ones. By default EMA, with a notice.
+        ema: Whether to take a file's EMA weights or its raw ones. By default EMA if present, with a notice.
         key: Where the weights are, if a file has several sets, such as "student".
     """
     checkpoints = Checkpoints(model, ema, key)

@@ -14,7 +14,7 @@ from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
 from branchify.stacking.weighting import Numbers, normalised
 from branchify.stacking.weighting import weights as weights_by_rule
 
-_TAUS = torch.logspace(-3, 3, 61, dtype=torch.float64).tolist()
+_TAUS: list[float] = torch.logspace(-3, 3, 61, dtype=torch.float64).tolist()
 _NLL_TOLERANCE = 1e-4
 _MOST_STEPS = 2000
 _LEAST_WEIGHT = 1e-3  # a member with less is not worth its forward pass

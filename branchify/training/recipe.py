@@ -28,7 +28,7 @@ class Recipe:
     flip: bool = True
 
     def batches(self, images: int) -> tuple[int, int]:
-        """The batch size and the steps of an epoch. A short last batch is left out: it would upset the norms."""
+        """The batch size and an epoch's steps. A short last batch would upset the norms, and is left out."""
         size = min(self.batch_size, images)
         return size, images // size
 

@@ -61,7 +61,7 @@ class RunFolder:
     def start(self, settings: dict[str, Any], data: str, resume: bool) -> None:
         """`data` is recorded for `branchify stack`. It is no setting, since a folder may move."""
         settings = json.loads(json.dumps(settings))
-        if resume and self.settings_file.exists():
+        if resuming := resume and self.settings_file.exists():
             self._require_same(settings)
         else:
             self._clear()
@@ -72,7 +72,8 @@ class RunFolder:
                     f"Cannot make {self.path}: {error.strerror}. Choose another folder."
                 ) from error
         document = {"format_version": FORMAT_VERSION, "data": data, **settings}
-        write_atomically(self.settings_file, json.dumps(document, indent=2).encode())
+        if not resuming or self.read_settings().get("data") != data:
+            write_atomically(self.settings_file, json.dumps(document, indent=2).encode())
         for draft in (*self.path.glob(f"{DRAFT_PREFIX}*"), *self.snapshots.glob(f"{DRAFT_PREFIX}*")):
             shutil.rmtree(draft)
 

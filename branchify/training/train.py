@@ -86,7 +86,7 @@ def train(
             for small images and "imagenet" for large ones.
         teacher: A model to distil from instead of the branches' mean. It sees the same inputs.
         compare: Also train the plain model with the same recipe.
-        snapshots: Train in so many cycles of `stacking.cyclic`, and keep a snapshot of each in the run's folder.
+        snapshots: Train in so many cycles of `stacking.cyclic`, and keep a snapshot of each in `out`.
             `snapshot_mid`, `snapshot_offset` and `snapshot_window` are the options of `stacking.Collector`.
 
     `input_size`, `n`, `groups`, `split` and `init` are those of `transform`. docs/training.md has the rest.

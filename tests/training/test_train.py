@@ -13,7 +13,7 @@ from torch import nn
 
 import branchify
 from benchmarks import record, table1
-from branchify import BranchifyError, Evaluation, TrainingResult
+from branchify import BranchifyError, Evaluation, TrainingResult, stacking
 from branchify.models.spec import build_for_training
 from branchify.training import images, run_folder
 from branchify.training.loop import Trainer
@@ -94,6 +94,25 @@ def test_a_kill_at_any_write_resumes_to_the_same_weights(recipe, data, tmp_path,
     for name in ("model.safetensors", "plain/model.safetensors"):
         assert same_weights(*(branchify.load(tmp_path / run / name) for run in ("whole", "broken")))
     assert len((tmp_path / "broken/metrics.csv").read_text().splitlines()) == 3
+
+
+def test_snapshots_survive_a_kill_and_end_with_the_final_model(data, tmp_path, monkeypatch):
+    options = {"epochs": 4, "snapshots": 3, "snapshot_mid": True}
+    final = train(data, tmp_path / "whole", **options).model
+    write = run_folder.RunFolder.write_checkpoint
+
+    def die_in_epoch_3(folder, model, checkpoint):
+        if len(checkpoint.history) == 3:
+            raise Killed
+        write(folder, model, checkpoint)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(run_folder.RunFolder, "write_checkpoint", die_in_epoch_3)
+        train(data, tmp_path / "broken", **options)
+    train(data, tmp_path / "broken", resume=True, **options)
+    whole, broken = (stacking.stack(final, tmp_path / run) for run in ("whole", "broken"))
+    assert len(whole.members) == 6 and same_weights(whole, broken) and same_weights(whole.members[-1], final)
+    assert stacking.recorded_losses(tmp_path / "whole") == stacking.recorded_losses(tmp_path / "broken")
 
 
 def test_images_from_disk_train_as_those_in_memory(data, tmp_path, monkeypatch):

@@ -1,0 +1,82 @@
+import json
+import shutil
+
+import pytest
+import timm
+import torch
+
+import branchify
+from branchify.cli import main
+from tests.stacking.support import write
+from tests.training.support import FACTORY, make_folder, tiny_net
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*worse than its members")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("stack")
+    for seed, split in enumerate(("train", "val", "test")):
+        make_folder(root / "data" / split, 12, seed=seed)
+    flags = f"--data {root}/data --out {root}/run --epochs 6 --batch-size 6 --lr 0.02 --snapshots 3"
+    with pytest.raises(SystemExit):
+        main(["train", FACTORY, *flags.split()])
+    losses = iter([1, 2, 4])
+    write(root / "own", [tiny_net() for _ in range(3)], lambda state: {"model": state, "loss": next(losses)})
+    return root
+
+
+def test_training_with_snapshots_leaves_a_stacked_model(folder):
+    assert len(list((folder / "run/snapshots").iterdir())) == 3
+    assert branchify.evaluate(folder / "run/stack.safetensors", folder / "data").to_dict()["accuracy"] == 1
+
+
+@pytest.mark.parametrize("pick", ["stack-likelihood", "average-equal-refreshed"])
+def test_the_run_alone_is_enough_and_evaluate_confirms_the_table(pick, command, folder, tmp_path):
+    out = tmp_path / "stack.safetensors"
+    status, text, _ = command("stack", folder / "run", "--pick", pick, "--out", out, "--json")
+    (row,) = (row for row in json.loads(text)["candidates"] if row["name"] == pick)
+    scores = json.loads(command("evaluate", out, "--data", folder / "data", "--json")[1])
+    assert status == 0 and scores["nll"] == pytest.approx(row["nll"], abs=1e-5)
+
+
+def test_without_data_the_recorded_losses_are_weighed_and_the_result_is_not_an_input(
+    command, folder, tmp_path
+):
+    own = shutil.copytree(folder / "own", tmp_path / "own")
+    for _ in range(2):
+        status, text, _ = command(
+            "stack", FACTORY, own, "--pick", "stack-inverse-loss", "--out", own / "stack.safetensors"
+        )
+        assert status == 0 and "Not scored" in text
+        assert branchify.load(own / "stack.safetensors").weights.tolist() == pytest.approx(
+            [4 / 7, 2 / 7, 1 / 7]
+        )
+
+
+def test_a_library_model_takes_its_classes_from_the_files(command, folder, tmp_path):
+    models = [timm.create_model("test_resnet", num_classes=3).eval() for _ in range(2)]
+    out = tmp_path / "stack.safetensors"
+    flags = f"--data {folder}/data --input-size 3,16,16 --pick stack-equal --out {out}"
+    status, text, _ = command("stack", "test_resnet", *write(tmp_path, models), *flags.split())
+    stack, x = branchify.load(out), torch.randn(2, 3, 16, 16)
+    assert status == 0 and "best at 1x" in text and stack.class_names == ["blue", "green", "red"]
+    torch.testing.assert_close(stack(x).exp(), sum(model(x).softmax(1) for model in models) / 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("resnet18", "Give a MODEL, and then its checkpoints"),
+        ("test_resnet {0}/own", "another architecture"),
+        ("{1} {0}/data", "has no checkpoints"),
+        ("{1} {0}/own --pick stack-fitted", "Pass --data"),
+        ("{0}/run --pick nothing", "No candidate"),
+        ("{0}/run --out {0}/run/model.safetensors", "--overwrite"),
+        ("{0}/run --out {0}/run/snapshots/step-0000012-min.safetensors --overwrite", "never changed"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(words, message, command, folder):
+    status, _, error = command("stack", *words.format(folder, FACTORY).split())
+    assert status == 2
+    assert message in error and error.count("\n") == 1
