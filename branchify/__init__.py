@@ -6,6 +6,8 @@ from branchify.cost.report import Report
 from branchify.deploy.files import load, save
 from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError
+from branchify.inference.export import export
+from branchify.inference.optimize import optimize
 from branchify.plan import Plan
 from branchify.rewrite.rules.custom import register_rule
 from branchify.rewrite.transform import transform
@@ -25,8 +27,10 @@ __all__ = [
     "TrainingResult",
     "audit",
     "evaluate",
+    "export",
     "load",
     "metrics",
+    "optimize",
     "register_rule",
     "save",
     "schedules",

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 class GroupedLinear(nn.Module):
     """A linear layer in independent groups: a grouped 1x1 conv for channels-last tensors."""
 
+    EQUATION = "...gi,goi->...go"
+
     def __init__(self, in_features: int, out_features: int, groups: int, bias: bool = True) -> None:
         super().__init__()
         self.in_features = in_features
@@ -25,7 +27,7 @@ class GroupedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.unflatten(0, (self.groups, -1))
-        y = torch.einsum("...gi,goi->...go", x.unflatten(-1, (self.groups, -1)), weight).flatten(-2)
+        y = torch.einsum(self.EQUATION, x.unflatten(-1, (self.groups, -1)), weight).flatten(-2)
         # Under autocast the bias is still float32, and would promote the result.
         return y if self.bias is None else y + self.bias.to(y.dtype)
 

@@ -3,14 +3,14 @@
 import json
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
-from branchify.cli.parsing import MODEL_HELP, numbers, option
+from branchify.cli import transform_flags as flags
+from branchify.cli.parsing import MODEL_HELP
 from branchify.cli.status import BAD_INPUT, CHECK_FAILED, print_error
 from branchify.cost import render
 from branchify.cost.audit import audit as audit_models
@@ -18,12 +18,9 @@ from branchify.cost.audit import audit_against_plan
 from branchify.cost.report import Report
 from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError
-from branchify.limits import MAX_CLASSES, check_count
-from branchify.models.spec import build_for_counting, expand
-from branchify.rewrite.options import check_options
+from branchify.limits import check_tolerance
+from branchify.models.spec import build_for_counting, build_for_timing, expand
 from branchify.rewrite.transform import transform
-
-_transform_option = partial(option, "Transform")
 
 
 def audit(
@@ -34,21 +31,21 @@ def audit(
             help=f"{MODEL_HELP} A name may be a quoted pattern, such as 'resnet*'.",
         ),
     ],
-    n: Annotated[int | None, _transform_option("Number of branches.", "3", "--n", "-n")] = None,
-    groups: Annotated[
-        str | None, _transform_option("Each branch's groups.", "1 to n", metavar="1,2,3")
+    n: flags.N = None,
+    groups: flags.Groups = None,
+    split: flags.Split = None,
+    shared_groups: flags.SharedGroups = None,
+    input_size: flags.InputSize = None,
+    widths: flags.Widths = None,
+    head: flags.Head = None,
+    init: Annotated[
+        str | None, flags.transform_option("How branches start. It changes no cost.", "fresh")
     ] = None,
-    split: Annotated[str | None, _transform_option("Module where branches start.", "last two stages")] = None,
-    shared_groups: Annotated[int | None, _transform_option("Groups in the trunk.", "1")] = None,
-    input_size: Annotated[
-        str | None, _transform_option("Size at which MACs are matched.", "the model's own", metavar="C,H,W")
+    seed: Annotated[
+        int | None, flags.transform_option("Seed of new weights. It changes no cost.", "none")
     ] = None,
-    widths: Annotated[str | None, _transform_option("parity or paper.", "parity")] = None,
-    head: Annotated[str | None, _transform_option("mean, linear or attention.", "mean")] = None,
-    init: Annotated[str | None, _transform_option("How branches start. It changes no cost.", "fresh")] = None,
-    seed: Annotated[int | None, _transform_option("Seed of new weights. It changes no cost.", "none")] = None,
     tolerance: Annotated[float, typer.Option(help="Relative gap allowed in parameters and in MACs.")] = 0.02,
-    num_classes: Annotated[int | None, typer.Option(help="Build the model with this many classes.")] = None,
+    num_classes: flags.NumClasses = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
 ) -> None:
@@ -56,23 +53,10 @@ def audit(
 
     Exit status: 0 within the tolerance, 1 outside it, 2 bad input.
     """
+    options = flags.transform_options(locals())
     if as_json and markdown:
         raise BranchifyError("Choose one of --json and --markdown.")
-    if num_classes is not None:
-        check_count("--num-classes", num_classes, MAX_CLASSES)
-    given = {
-        "n": n,
-        "groups": numbers("--groups", groups, "1,2,3"),
-        "split": split,
-        "shared_groups": shared_groups,
-        "input_size": numbers("--input-size", input_size, "3,224,224"),
-        "widths": widths,
-        "head": head,
-        "init": init,
-        "seed": seed,
-    }
-    options = {name: value for name, value in given.items() if value is not None}
-    check_options(**options, tolerance=tolerance)
+    check_tolerance(tolerance)
 
     matches = {model: expand(model) for model in models}
     specs = list(dict.fromkeys(spec for model, found in matches.items() for spec in found or [model]))
@@ -97,14 +81,12 @@ def _try_audit(
     spec: str, num_classes: int | None, tolerance: float, options: dict[str, Any]
 ) -> Report | BranchifyError:
     try:
-        model = build_for_counting(spec, num_classes, options.get("input_size", [None])[0])
+        channels = options.get("input_size", [None])[0]
+        is_timed = options.get("widths") == "latency"
+        model = (build_for_timing if is_timed else build_for_counting)(spec, num_classes, channels)
         if not isinstance(model, Ensemble):
             return audit_models(model, transform(model, **options, tolerance=tolerance), tolerance=tolerance)
-        if options:
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in options)
-            raise BranchifyError(
-                f"It is an ensemble already, and is audited as it was built. Leave out {flags}."
-            )
+        flags.refuse_for_an_ensemble(options, "audited")
         return audit_against_plan(model, tolerance)
     except BranchifyError as error:
         print_error(str(error) if spec in str(error) else f"{spec}: {error}")

@@ -68,6 +68,13 @@ def build_for_counting(spec: str, num_classes: int | None, in_chans: int | None)
         return _call(spec, constructor).to("meta")
 
 
+def build_for_timing(spec: str, num_classes: int | None, in_chans: int | None) -> nn.Module:
+    """The model with real weights, untrained if it comes from a library."""
+    if _is_file(spec):
+        return build_for_counting(spec, num_classes, in_chans)
+    return _call(spec, _configured(spec, num_classes, in_chans))
+
+
 def build_for_training(
     spec: str, num_classes: int | None, in_chans: int | None, pretrained: bool
 ) -> nn.Module:

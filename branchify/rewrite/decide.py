@@ -25,7 +25,10 @@ class Decision:
     solution: Solution
 
 
-def decide(trace: Trace, channels: Channels, split: Split, options: Options, head: Cost) -> Decision:
+def decide(
+    trace: Trace, channels: Channels, split: Split, options: Options, head: Cost, share: float = 1
+) -> Decision:
+    """The branches spend `share` of what the source spends after the split."""
     pointwise = options.widths != "paper"
     trunk_grouping, branch_grouping = (
         choose_grouped(split, channels, trace.skeleton, shared=shared, pointwise=pointwise)
@@ -44,7 +47,9 @@ def decide(trace: Trace, channels: Channels, split: Split, options: Options, hea
     elif options.widths == "paper":
         solution = solve_paper(trunk, branch, options.shared_groups, options.groups)
     else:
-        budget = Cost(source.params - head.params, source.macs - head.macs)
+        tail = branch.model.cost(Choice())
+        unspent = head + Cost(round((1 - share) * tail.params), round((1 - share) * tail.macs))
+        budget = Cost(source.params - unspent.params, source.macs - unspent.macs)
         solution = solve_parity(
             trunk, branch, options.shared_groups, options.groups, budget, options.tolerance
         )
@@ -70,7 +75,7 @@ def decide(trace: Trace, channels: Channels, split: Split, options: Options, hea
         branches=branches,
         deviations=tuple(dict.fromkeys(deviations)),
     )
-    if options.widths == "parity" and not is_source:
+    if options.widths != "paper" and share == 1 and not is_source:
         _require_parity(plan, channels, split)
     return Decision(plan, solution)
 

@@ -100,6 +100,6 @@ def layer_deviations(
             yield Deviation(f"{part}.{path}", reason)
         is_ours = any(space in problem.stage_of for space in spaces_in(link.outputs))
         per_group = outputs // link.groups // choice.groups.get(path, 1)
-        if options.widths == "parity" and is_ours and per_group % ALIGNMENTS[0]:
+        if options.widths != "paper" and is_ours and per_group % ALIGNMENTS[0]:
             reason = f"channels per group are not a multiple of {ALIGNMENTS[0]}: the budget is too tight"
             yield Deviation(f"{part}.{path}", reason)

@@ -15,7 +15,7 @@ from branchify.limits import (
     check_tolerance,
 )
 
-WIDTHS = ("parity", "paper")
+WIDTHS = ("parity", "paper", "latency")
 HEADS = ("mean", "linear", "attention")
 INITS = ("fresh", "inherit")
 

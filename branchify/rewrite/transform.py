@@ -1,7 +1,8 @@
 """The one call: check the arguments, run the phases in order, and check the result."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -13,13 +14,15 @@ from branchify.heads import head_cost, make_head
 from branchify.introspect import default_input_size, first_weight, unwrap
 from branchify.rehearsal import RunFailed, rehearse
 from branchify.rewrite.build import Builder
-from branchify.rewrite.channels import analyse
+from branchify.rewrite.channels import Channels, analyse
 from branchify.rewrite.decide import decide
 from branchify.rewrite.inherit import Inheritance
 from branchify.rewrite.initialise import FreshWeights
+from branchify.rewrite.latency import match_latency, require_real_weights
 from branchify.rewrite.options import Options, check_options
+from branchify.rewrite.split import Split
 from branchify.rewrite.split import split as split_trace
-from branchify.rewrite.trace import trace
+from branchify.rewrite.trace import Trace, trace
 
 
 def transform(
@@ -30,7 +33,7 @@ def transform(
     split: str | None = None,
     shared_groups: int = 1,
     input_size: Sequence[int] | None = None,
-    widths: Literal["parity", "paper"] = "parity",
+    widths: Literal["parity", "paper", "latency"] = "parity",
     tolerance: float = 0.02,
     init: Literal["fresh", "inherit"] = "fresh",
     head: Literal["mean", "linear", "attention"] = "mean",
@@ -47,6 +50,8 @@ def transform(
         input_size: (channels, height, width) at which MACs are matched. Defaults to the model's own
             configuration, else its first conv's channels at 224x224.
         widths: "parity" solves for equal cost. "paper" applies the paper's formula, whatever it costs.
+            "latency" narrows the branches until, after `optimize`, they take the source's time on its
+            device. That takes a minute or more of measuring.
         tolerance: The relative gap allowed in parameters and in MACs.
         init: "fresh" draws the branches' weights the way the source's were drawn. "inherit" starts each
             branch from its own selection of a trained source's channels.
@@ -64,17 +69,24 @@ def transform(
     with torch.inference_mode(False), torch.random.fork_rng(devices=[], enabled=seed is not None):
         if options.seed is not None:
             torch.default_generator.manual_seed(options.seed)
-        ensemble = _rewrite(source, options)
-        _require_that_it_runs(ensemble)
-    return ensemble
+        if options.widths == "latency":
+            require_real_weights(source)
+        build = _analysed(source, options)
+        return match_latency(source, build, options.tolerance) if options.widths == "latency" else build(1)
 
 
-def _rewrite(source: nn.Module, options: Options) -> Ensemble:
+def _analysed(source: nn.Module, options: Options) -> Callable[[float], Ensemble]:
+    """Makes the ensemble whose branches spend a given share of their budget."""
     traced = trace(source, options.input_size or default_input_size(source))
     split = split_trace(traced, options.split)
-    channels = analyse(traced, split)
+    return partial(_build, source, options, traced, split, analyse(traced, split))
+
+
+def _build(
+    source: nn.Module, options: Options, traced: Trace, split: Split, channels: Channels, share: float
+) -> Ensemble:
     n, weight = len(options.groups), first_weight(source)
-    decision = decide(traced, channels, split, options, head_cost(options.head, n, traced.classes))
+    decision = decide(traced, channels, split, options, head_cost(options.head, n, traced.classes), share)
 
     solution, fresh = decision.solution, FreshWeights(source)
     draws = [fresh.draw] * n
@@ -93,6 +105,7 @@ def _rewrite(source: nn.Module, options: Options) -> Ensemble:
     for name in ("pretrained_cfg", "default_cfg"):
         if hasattr(source, name):
             setattr(ensemble, name, copy.deepcopy(getattr(source, name)))
+    _require_that_it_runs(ensemble)
     return ensemble
 
 

@@ -13,13 +13,13 @@ from branchify.deploy.files import load
 from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError, did_you_mean
 from branchify.introspect import first_weight
-from branchify.limits import check_count, check_path
+from branchify.limits import check_count
 from branchify.mixture import Stack, logits_of
 from branchify.training.datasets import LabelledData, Sample, open_dataset
 from branchify.training.folders import UNSPLIT, name_key, split_named
 from branchify.training.images import Images, Preprocessing
 from branchify.training.recipe import MAX_BATCH
-from branchify.training.run_folder import RunFolder
+from branchify.training.run_folder import model_file_of
 from branchify.training.scoring import Evaluation, predict
 
 
@@ -86,18 +86,7 @@ def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData
 
 
 def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.Module:
-    path = check_path(run)
-    if not path.exists():
-        raise BranchifyError(f"{path} does not exist. Give the folder that branchify train wrote to.")
-    if path.is_dir():
-        folder = RunFolder(path)
-        folder.read_settings()
-        if not folder.model_file.exists():
-            raise BranchifyError(
-                f"The run in {path} has not finished. Repeat its command with --resume, "
-                f"or evaluate {folder.checkpoint_file.name} in it."
-            )
-        path = folder.model_file
+    path = model_file_of(run)
     network = load(path, source)
     if not hasattr(network, "preprocessing"):
         raise BranchifyError(

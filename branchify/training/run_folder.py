@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from branchify.atomic import DRAFT_PREFIX, write_atomically
 from branchify.deploy.files import to_bytes
 from branchify.errors import BranchifyError, summarise
+from branchify.limits import check_path
 from branchify.stacking.collect import PATTERN
 from branchify.stacking.listing import SNAPSHOTS
 
@@ -146,3 +147,20 @@ class RunFolder:
         writer.writeheader()
         writer.writerows(history)
         write_atomically(self.metrics_file, text.getvalue().encode())
+
+
+def model_file_of(run: object) -> Path:
+    """`run` is a run's folder, or a model file itself."""
+    path = check_path(run)
+    if not path.exists():
+        raise BranchifyError(f"{path} does not exist. Give a saved model, or the folder that train wrote to.")
+    if not path.is_dir():
+        return path
+    folder = RunFolder(path)
+    folder.read_settings()
+    if not folder.model_file.exists():
+        raise BranchifyError(
+            f"The run in {path} has not finished. Repeat its command with --resume, "
+            f"or give {folder.checkpoint_file.name} in it."
+        )
+    return folder.model_file

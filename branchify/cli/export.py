@@ -1,0 +1,43 @@
+"""`branchify export`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from branchify.cli.parsing import numbers
+from branchify.deploy.files import load
+from branchify.inference.export import check_destination
+from branchify.inference.export import export as export_model
+from branchify.models.spec import build_for_counting
+from branchify.training.run_folder import model_file_of
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="FILE_OR_RUN", help="A saved model, or a run's folder.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Ends in .onnx or .pt2.")],
+    members: Annotated[bool, typer.Option("--members", help="Also output each branch's logits.")] = False,
+    input_size: Annotated[
+        str | None, typer.Option(metavar="C,H,W", help="Of the images.", show_default="the model's own")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="package.module:factory, for layers of your own.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Write a model for ONNX Runtime or torch.export, with any batch size, and check the file."""
+    size, file, out = (
+        numbers("--input-size", input_size, "3,224,224"),
+        model_file_of(run),
+        check_destination(out),
+    )
+    with redirect_stdout(sys.stderr):
+        source = build_for_counting(model, None, None) if model else None
+        error = export_model(load(file, source), out, members=members, input_size=size)
+    if as_json:
+        print(json.dumps({"model": str(file), "out": str(out), "error": error}, indent=2))
+    else:
+        print(
+            f"Wrote {out}. At batches of 1 and 3 it matches {file} within {error:.1e} of the largest output."
+        )

@@ -1,0 +1,1 @@
+"""`optimize`: a model rewritten for inference."""
