@@ -135,13 +135,11 @@ def complete(protocol: str, questions: list[tuple[record.Row, Callable[[], recor
     file = results_file(protocol)
     rows = record.read(file) if file.exists() else []
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
-        for future in as_completed(pool.submit(ask) for label, ask in questions if not find(rows, label)):
+        for future in as_completed(
+            pool.submit(ask) for label, ask in questions if not record.find(rows, label)
+        ):
             rows.append(future.result())
             record.write(file, record.environment("lightning"), rows)
-
-
-def find(rows: list[record.Row], label: record.Row) -> record.Row | None:
-    return next((row for row in rows if all(row.get(k) == v for k, v in label.items())), None)
 
 
 @app.command()
@@ -172,7 +170,7 @@ def final(protocol: str, cifar: Path, work: Path, deep: int = 0, precision: str 
     rows, chosen = record.read(results_file(protocol)), PROTOCOLS[protocol]
     candidates = [Run(protocol, changes, 0, work, precision) for changes in chosen.candidates]
     make_subset(cifar, candidates[0].data, chosen.train_images)
-    candidates.sort(key=lambda run: -find(rows, run.label("validation"))["accuracy"])
+    candidates.sort(key=lambda run: -record.find(rows, run.label("validation"))["accuracy"])
     plain, branched = (
         next(run for run in candidates if (run.changes.get("n") == 1) == is_plain)
         for is_plain in (True, False)

@@ -35,3 +35,11 @@ def rounded(row: Row) -> Row:
 
 def read(path: Path) -> list[Row]:
     return json.loads(path.read_text())["results"]
+
+
+def matching(rows: list[Row], label: Row) -> list[Row]:
+    return [row for row in rows if all(row.get(key) == value for key, value in label.items())]
+
+
+def find(rows: list[Row], label: Row) -> Row | None:
+    return next(iter(matching(rows, label)), None)

@@ -1,5 +1,6 @@
 """What a model does that is worth timing, and the memory that it takes."""
 
+import os
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -70,8 +71,9 @@ def peak_bytes(task: Task, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         task()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler announces each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
         task()
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profiler.profiler.kineto_results.events()
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
     return int(max(accumulate(size for _, size in changes), default=0))

@@ -35,7 +35,7 @@ def find_layers(network: Network) -> None:
         if bias is not None and node.target is aten.linear.default:
             network.replace(node, Layer(weight[..., None, None], bias, axis=-1), given["input"])
         elif bias is not None and len(shape_of(node) or ()) == 4:
-            pairs = {name: (2 * tuple(given[name]))[:2] for name in ("stride", "padding", "dilation")}
+            pairs: Any = {name: (2 * tuple(given[name]))[:2] for name in ("stride", "padding", "dilation")}
             network.replace(node, Layer(weight, bias, given["groups"], **pairs), given["input"])
     for node in network.calls(aten.einsum.default):
         _find_grouped_linear(network, node)

@@ -34,7 +34,7 @@ class Network:
                 wanted = [result for result, spec in results if spec.kind == OutputKind.USER_OUTPUT]
                 self.graph.output(tuple(self._as_node(values[result]) for result in wanted))
             elif node.op == "placeholder" and (target := targets[node.name]):
-                values[node] = stored[target].detach()  # type: ignore[union-attr]
+                values[node] = stored[target].detach()
             elif node.op == "get_attr":
                 raise NotImplementedError("it has a subgraph, as torch.cond and autocast make")
             else:

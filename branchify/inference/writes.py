@@ -21,7 +21,7 @@ def without_writes(program: ExportedProgram) -> ExportedProgram:
             twin = getattr(packet, node.target._overloadname, None)
             if twin is None or twin._schema.is_mutable or not _is_unseen(node, aliases):
                 with quietly():
-                    return program.run_decompositions({})
+                    return program.run_decompositions({})  # type: ignore[no-any-return]
             node.target = twin
         aliases.append(node)
     return program

@@ -28,7 +28,8 @@ def test_json_holds_every_task_with_its_spread_and_memory(command):
         assert row["ensemble"]["images_per_second"] == pytest.approx(1000 * row["batch"] / times["median"])
     one, two, step = (results[key]["source"]["peak_bytes"] for key in results if key[0] != "optimized")
     # The first conv's output, and its norm's.
-    assert 2 * 24 * 32 * 32 * 4 <= one < two < step
+    held = 2 * 24 * 32 * 32 * 4
+    assert held <= one and 2 * held <= two < step
 
 
 def test_a_saved_ensemble_is_timed_as_it_is(command, tmp_path):

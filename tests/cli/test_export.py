@@ -8,7 +8,7 @@ from tests.training.support import make_folder, train
 
 
 def test_a_run_is_exported_with_its_preprocessing(command, tmp_path):
-    model = train(make_folder(tmp_path / "data"), tmp_path / "run", epochs=1).model.eval()
+    model = train(make_folder(tmp_path / "data", 8), tmp_path / "run", epochs=1).model.eval()
     status, out, _ = command("export", tmp_path / "run", "--out", tmp_path / "m.pt2", "--members", "--json")
     assert status == 0 and json.loads(out)["error"] < 1e-4
     notes = {"preprocessing": ""}
