@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -54,9 +55,8 @@ class Vmapped(nn.Module):
         self.state = {name: tensor.detach() for name, tensor in (parameters | buffers).items()}
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.vmap(lambda state: torch.func.functional_call(self.network, state, x))(self.state).mean(
-            0
-        )
+        members = torch.vmap(lambda state: torch.func.functional_call(self.network, state, x))
+        return members(self.state).mean(0)
 
 
 @torch.no_grad()
@@ -70,10 +70,10 @@ def perturbed(source: nn.Module) -> nn.Module:
 
 def packed(case: Case, source: nn.Module) -> nn.Module | None:
     """The setting that its authors give for CIFAR: four members, width factor 2, two groups in each."""
+    if case.resnet_depth is None or not find_spec("torch_uncertainty"):
+        return None
     from torch_uncertainty.models.classification.resnet.packed import packed_resnet
 
-    if case.resnet_depth is None:
-        return None
     network = packed_resnet(3, 1000, case.resnet_depth, num_estimators=4, alpha=2, gamma=2)
     return settled(network.to(next(source.parameters())), case.size)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 from importlib.metadata import version
 from pathlib import Path
@@ -12,11 +13,17 @@ RESULTS = Path(__file__).parent / "results"
 Row = dict[str, Any]
 
 
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return name[1] if name else platform.machine()
+
+
 def environment(*packages: str) -> dict[str, Any]:
     commit = subprocess.run(["git", "describe", "--always"], capture_output=True, text=True, cwd=RESULTS)
     return {
         "commit": commit.stdout.strip(),
-        "hardware": f"{os.cpu_count()} {platform.machine()} cores",
+        "hardware": f"{os.cpu_count()} {processor()} cores",
         "python": platform.python_version(),
         **{name: version(name) for name in ("torch", "torchvision", "timm", *packages)},
     }

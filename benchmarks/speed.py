@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -110,7 +111,8 @@ def main(
     warnings.simplefilter("ignore")
     place, deadline = torch.device(device), time.monotonic() + 60 * minutes
     out = out or record.RESULTS / f"speed-{place.type}.json"
-    about = record.environment("onnxruntime") | {"device": describe_device(place), "dtype": dtype}
+    compared = (name for name in ("onnxruntime", "torch_uncertainty") if find_spec(name))
+    about = record.environment(*compared) | {"device": describe_device(place), "dtype": dtype}
     rows = record.read(out) if out.exists() else []
     for runtime, name in product(runtimes.split(","), models.split(",")):
         label = {"model": name, "runtime": runtime}

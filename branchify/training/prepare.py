@@ -1,6 +1,7 @@
 """The models for a data set, and the preprocessing that suits them."""
 
 import hashlib
+from functools import partial
 from statistics import median_high
 
 import torch
@@ -14,6 +15,7 @@ from branchify.introspect import default_input_size, private_copy, unwrap
 from branchify.limits import InputSize
 from branchify.models.spec import build_for_training
 from branchify.rehearsal import RunFailed, rehearse
+from branchify.rewrite.transform import transform
 from branchify.training.datasets import LabelledData, Sample
 from branchify.training.images import Images, Preprocessing, open_image
 
@@ -61,6 +63,16 @@ def choose_input_size(model: nn.Module, dataset: LabelledData, pretrained: bool)
     if pretrained or max(width, height) > SMALL_SIDE:
         height, width = own
     return channels, height, width
+
+
+def last_stage(model: nn.Module, groups: tuple[int, ...], size: InputSize) -> str | None:
+    """Where inherited branches start, so that most trained layers stay whole. None if they do not fit."""
+    planned = partial(transform, private_copy(model, "meta"), input_size=size, seed=0)
+    stages = [stage.name for stage in planned(n=1).plan.stages if stage.name != "classifier"]
+    try:
+        return planned(groups=groups, split=stages[-1]).plan.split
+    except BranchifyError:
+        return None
 
 
 def choose_preprocessing(

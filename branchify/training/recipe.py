@@ -39,7 +39,7 @@ PRESETS = {
         "sgd", "imagenet", "resized", epochs=150, batch_size=256, lr=0.1, weight_decay=1e-4, alpha=0.1
     ),
     "finetune": Recipe(
-        "adamw", "one-cycle", "padded", epochs=10, batch_size=50, lr=1e-3, weight_decay=0.01, alpha=1
+        "adamw", "one-cycle", "padded", epochs=15, batch_size=50, lr=1e-3, weight_decay=0.01, alpha=0
     ),
 }
 

@@ -25,12 +25,13 @@ from branchify.training.prepare import (
     choose_input_size,
     choose_preprocessing,
     labelled_copy,
+    last_stage,
     make_source,
     shapes_fingerprint,
 )
 from branchify.training.processes import make_fabric, on_first_process, own_random_state
 from branchify.training.progress import announce
-from branchify.training.recipe import MAX_EPOCHS, make_recipe
+from branchify.training.recipe import MAX_EPOCHS, PRESETS, make_recipe
 from branchify.training.result import TrainingResult
 from branchify.training.run_folder import PLAIN, RunFolder
 from branchify.training.scoring import Evaluation
@@ -89,7 +90,8 @@ def train(
         snapshots: Train in so many cycles of `stacking.cyclic`, and keep a snapshot of each in `out`.
             `snapshot_mid`, `snapshot_offset` and `snapshot_window` are the options of `stacking.Collector`.
 
-    `input_size`, `n`, `groups`, `split` and `init` are those of `transform`. docs/training.md has the rest.
+    `input_size`, `n`, `groups`, `split` and `init` are those of `transform`, but inherited branches start
+    at the last stage. docs/training.md has the rest.
     """
     changes = {
         "epochs": epochs,
@@ -116,7 +118,11 @@ def train(
     source = make_source(model, dataset, options.input_size, pretrained, seed)
     size = options.input_size or choose_input_size(source, dataset, pretrained)
     preset = recipe or ("finetune" if pretrained else "cifar" if max(size[1:]) <= SMALL_SIDE else "imagenet")
+    if alpha is None and not PRESETS[preset].alpha and (teacher is not None or alpha_ramp or temperature):
+        changes["alpha"] = 1  # without distillation, those options would do nothing
     chosen = make_recipe(preset, **changes)
+    if split is None and init == "inherit":
+        split = last_stage(source, options.groups, size)
     preprocessing = choose_preprocessing(source, dataset, size, pretrained, chosen.crop)
     if min(chosen.batch_size, len(dataset.splits["train"])) < 2 * devices * nodes:
         raise BranchifyError("Each process needs two images a batch. Use a larger batch or fewer devices.")

@@ -196,6 +196,21 @@ def test_a_trunk_rate_of_zero_keeps_the_trunk(data, tmp_path):
     assert torch.equal(model.trunk.stage1[0].weight, source.stage1[0].weight)
 
 
+@pytest.mark.parametrize(
+    ("options", "split", "alpha"),
+    [
+        ({}, "layer4", 0),
+        ({"init": "fresh", "alpha_ramp": 0.5}, "layer3", 1),
+        ({"split": "layer2", "teacher": tiny_net()}, "layer2", 1),
+    ],
+)
+def test_fine_tuning_branches_the_last_stage_and_distils_only_if_asked(data, tmp_path, options, split, alpha):
+    source = timm.create_model("resnet10t", num_classes=3, channels=(24, 48, 96, 192))
+    result = train(data, tmp_path, source, pretrained=True, epochs=1, input_size=(3, 16, 16), **options)
+    assert result.model.plan.split == split
+    assert json.loads((tmp_path / "run.json").read_text())["alpha"] == alpha
+
+
 def test_pretrained_torchvision_model_gets_a_new_classifier(monkeypatch):
     weights = torchvision.models.squeezenet1_1().state_dict()
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: weights)
