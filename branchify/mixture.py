@@ -28,6 +28,8 @@ def mix(member_logits: Tensor, weights: Tensor) -> Tensor:
 
 
 def logits_of(output: Any) -> Tensor:
-    """Some libraries wrap the logits in a record."""
-    logits: Tensor = getattr(output, "logits", output)
+    """Some libraries wrap the logits in a record or a dict."""
+    logits: Tensor = (
+        output.get("logits", output) if isinstance(output, dict) else getattr(output, "logits", output)
+    )
     return logits

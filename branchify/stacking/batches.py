@@ -41,11 +41,16 @@ def _part(batch: Any, position: int, keys: tuple[str, ...]) -> Tensor:
 def forward(model: nn.Module, inputs: Tensor) -> Tensor:
     like = first_weight(model)
     try:
-        return logits_of(model(inputs.to(like.device, like.dtype if inputs.is_floating_point() else None)))
+        output = model(inputs.to(like.device, like.dtype if inputs.is_floating_point() else None))
     except (RuntimeError, ValueError, AssertionError) as error:
         raise BranchifyError(
             f"The model does not run on a batch of shape {tuple(inputs.shape)} ({summarise(error)})."
         ) from error
+    if not isinstance(logits := logits_of(output), Tensor):
+        raise BranchifyError(
+            f"The model returns a {type(output).__name__}. Wrap it in a module that returns the logits."
+        )
+    return logits
 
 
 def predict(model: nn.Module, data: Batches) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ class Checkpoints:
     def __init__(self, model: nn.Module, ema: bool | None = None, key: str | None = None) -> None:
         self.model = unwrap(model)
         self.matcher = Matcher(self.model, ema, key)
+        self._stamps: dict[Path, tuple[int, int]] = {}
 
     def read(self, path: Path) -> Checkpoint:
         contents = read(path)
@@ -39,6 +40,10 @@ class Checkpoints:
                 state[name].isnan().any() or self.matcher.slots[name].isfinite().all()
             ):
                 raise BranchifyError(f"{path} has NaN or infinity in {name}. Leave that file out.")
+        stat = path.stat()
+        stamp = stat.st_mtime_ns, stat.st_size
+        if self._stamps.setdefault(path, stamp) != stamp:
+            raise BranchifyError(f"{path} changed after it was first read. Use a copy, or leave it out.")
         return Checkpoint(path, state, norms, contents.losses)
 
     def distinct(self, paths: Iterable[Path]) -> Iterator[Checkpoint]:

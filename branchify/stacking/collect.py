@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from math import inf, isfinite
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -122,8 +123,11 @@ class Collector:
     def _write(self, step: int, kind: str, losses: dict[str, float]) -> None:
         if not self._writes:
             return
-        losses = losses | {"train_loss": sum(map(float, self._losses)) / len(self._losses)}
-        if not all(map(isfinite, losses.values())):
+        # Mixed precision skips a step whose loss overflowed, and the model is none the worse.
+        finite = list(filter(isfinite, map(float, self._losses)))
+        losses = losses | {"train_loss": fmean(finite or [inf])}
+        has_diverged = any(parameter.isnan().any() for parameter in self._model.parameters())
+        if has_diverged or not all(map(isfinite, losses.values())):
             raise BranchifyError(f"The loss is not finite at step {self._steps}. Lower the learning rate.")
         note = {"format_version": FORMAT_VERSION, "step": self._steps, **losses}
         tensors = {

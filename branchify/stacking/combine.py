@@ -65,7 +65,7 @@ def average(
 ) -> nn.Module:
     """A copy of the model, in eval mode, with the weighted mean of the checkpoints' parameters.
 
-    BatchNorm statistics are averaged too, or with `refresh` are measured on those training batches.
+    BatchNorm statistics are averaged too, or with `refresh` are measured on those shuffled training batches.
     The other arguments are those of `stack`.
     """
     checkpoints = Checkpoints(model, ema, key)

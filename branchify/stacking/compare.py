@@ -22,11 +22,12 @@ from branchify.stacking.matching import slots
 from branchify.stacking.norms import batch_norms
 from branchify.stacking.outputs import Outputs, run_checked
 from branchify.stacking.reading import common_loss, have_losses
-from branchify.stacking.weighting import normalised, weights
+from branchify.stacking.weighting import RULE_BY_LABEL, normalised, pruned, weights
 
 LOSSES = ("recorded", "training", "validation")
 CRITERIA = ("accuracy", "nll")
 _ROUNDING = 1e-4
+_NEAR_CHANCE = 0.05  # of the way from a constant guess to no errors
 
 
 def compare(
@@ -47,7 +48,7 @@ def compare(
     Args:
         val: Held-out (inputs, labels) batches in a fixed order, on which everything is fitted.
         test: The batches to score on. Without them, half of `val` is kept back for that.
-        train: Training batches. With them, averages are also tried with refreshed BatchNorm statistics.
+        train: Shuffled training batches. With them, averages are also tried with refreshed norms.
         losses: What the paper's rules weigh. By default the recorded ones if every file has one.
         budget: The most members of the "stack-budget" candidate.
         by: What "best" means, also for the single checkpoint and the greedy soup.
@@ -69,20 +70,15 @@ def compare(
     if values is None:
         values = trial.fit.losses().tolist() if losses == "validation" else trial.losses_on(train or ())
     tau = trial.fit.fit_tau(values)
-    rules = {
-        "equal": weights(values, "equal"),
-        "inverse-loss": weights(values, "inverse_loss"),
-        "likelihood": weights(values, "likelihood"),
-        "temperature": weights(values, "temperature", tau),
-        "fitted": trial.fit.fit_weights(),
-        "budget": trial.fit.fit_weights(budget),
-    }
+    rules = {label: pruned(weights(values, rule, tau)) for label, rule in RULE_BY_LABEL.items()}
+    rules |= {"fitted": trial.fit.fit_weights(), "budget": trial.fit.fit_weights(budget)}
     order = sorted(range(len(files)), key=lambda index: _of_member(trial.fit, index).rank(by))
     candidates = [trial.mixed("single", torch.eye(len(files))[order[0]])]
     candidates += [trial.mixed(f"stack-{name}", shares) for name, shares in rules.items()]
     for refresh in [None, train] if train is not None and batch_norms(checkpoints.model) else [None]:
         candidates += [trial.averaged(name, rules[name], refresh) for name in ("equal", "temperature")]
     candidates.append(trial.greedy_soup(order, by))
+    _warn_if_at_chance(candidates[0], trial.scored.labels)
     _warn_of_bad_averages(candidates, trial.scored)
     sizes = len(trial.fit.labels), len(trial.scored.labels)
     return Comparison(tuple(files), tuple(candidates), by, losses, tau, *sizes, checkpoints, train)
@@ -169,17 +165,24 @@ def _of_member(outputs: Outputs, index: int) -> Scores:
     return _score(outputs.log_probs[index].double().exp(), outputs.labels)
 
 
-def _warn_of_bad_averages(candidates: list[Candidate], scored: Outputs) -> None:
-    members = [_of_member(scored, index) for index in range(len(scored.paths))]
-    worse = [
-        candidate.name
-        for candidate in candidates
-        if candidate.averaged
-        and candidate.nll > fmean([member.nll for member in members], candidate.weights) + _ROUNDING
-    ]
-    if worse:
+def _warn_if_at_chance(single: Candidate, labels: Tensor) -> None:
+    commonest = float(labels.bincount().max()) / len(labels)
+    if single.accuracy <= commonest + _NEAR_CHANCE * (1 - commonest):
         warnings.warn(
-            f"The average is worse than its members, by NLL, in {' and '.join(worse)}. Averaging needs "
-            "checkpoints that lie close together in one run; a stack does not.",
+            f"The best checkpoint's accuracy, {single.accuracy:.2f}, is near that of a constant guess. "
+            "Check that the input size, mean, deviation and class order are those of training.",
             stacklevel=3,
         )
+
+
+def _warn_of_bad_averages(candidates: list[Candidate], scored: Outputs) -> None:
+    members = [_of_member(scored, index).nll for index in range(len(scored.paths))]
+    worse = [c for c in candidates if c.averaged and c.nll > fmean(members, c.weights) + _ROUNDING]
+    if worse:
+        cause = (
+            "Norms must be refreshed on shuffled batches that are like those of training."
+            if all(candidate.refreshed for candidate in worse)
+            else "Averaging needs checkpoints that lie close together in one run; a stack does not."
+        )
+        names = " and ".join(candidate.name for candidate in worse)
+        warnings.warn(f"The average is worse than its members, by NLL, in {names}. {cause}", stacklevel=3)

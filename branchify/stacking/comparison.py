@@ -10,10 +10,11 @@ from branchify.errors import BranchifyError
 from branchify.stacking.batches import Batches
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import build_average, build_stack
+from branchify.stacking.weighting import RULE_BY_LABEL
 
 NAMES = (
     *("best", "1x", "single"),
-    *(f"stack-{rule}" for rule in ("equal", "inverse-loss", "likelihood", "temperature", "fitted", "budget")),
+    *(f"stack-{rule}" for rule in (*RULE_BY_LABEL, "fitted", "budget")),
     *(f"average-{rule}{norms}" for norms in ("", "-refreshed") for rule in ("equal", "temperature")),
     "average-greedy",
 )

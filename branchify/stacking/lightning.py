@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from torch.optim.lr_scheduler import CyclicLR
+
 from branchify.errors import BranchifyError, missing_extra
 from branchify.stacking.collect import Collector, check_positions
 
@@ -43,6 +45,13 @@ class SnapshotCallback(Callback):
         self._last_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if any(
+            isinstance(c.scheduler, CyclicLR) and c.interval != "step" for c in trainer.lr_scheduler_configs
+        ):
+            raise BranchifyError(
+                "The cyclic rate would change once an epoch, and the snapshots miss its minima. "
+                'In configure_optimizers, give it as {"scheduler": scheduler, "interval": "step"}.'
+            )
         self._collector = self._make(
             pl_module, validate=self._validate and partial(self._validate, pl_module)
         )

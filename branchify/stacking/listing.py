@@ -14,6 +14,10 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 SNAPSHOTS = "snapshots"  # the folder in a run
 RESULT_NOTE = "branchify.stacked"  # marks what `branchify stack` wrote, which is not stacked again
 MAX_CHECKPOINTS = 10_000
+# What trainers save beside the weights.
+_COMPANION = re.compile(
+    r"(optim(izer)?|scheduler|scaler|training_args|rng_state)([-_]?(epoch|step)?[-_]?\d+)?"
+)
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -57,6 +61,7 @@ def _checkpoints(folder: Path, pattern: str) -> list[Path]:
         for path in folder.glob(pattern)
         if path.suffix.lower() in SUFFIXES
         and not path.is_dir()
+        and not _COMPANION.fullmatch(path.stem.lower())
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
         and not is_result(path)
     ]

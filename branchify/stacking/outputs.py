@@ -11,13 +11,12 @@ from branchify.limits import check_count
 from branchify.stacking.batches import Batches, predict, repeatable
 from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
-from branchify.stacking.weighting import Numbers, normalised
+from branchify.stacking.weighting import Numbers, normalised, pruned
 from branchify.stacking.weighting import weights as weights_by_rule
 
 _TAUS: list[float] = torch.logspace(-3, 3, 61, dtype=torch.float64).tolist()
 _NLL_TOLERANCE = 1e-4
 _MOST_STEPS = 2000
-_LEAST_WEIGHT = 1e-3  # a member with less is not worth its forward pass
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,8 +83,8 @@ def _fit(right: Tensor) -> Tensor:
         if slopes.max() < 1 + _NLL_TOLERANCE:
             break
         weights = weights * slopes
-    pruned = normalised(weights * (weights >= _LEAST_WEIGHT * weights.max()))
-    return pruned if _nll(right, pruned) < _nll(right, weights) + _NLL_TOLERANCE else weights
+    fewer = pruned(weights)
+    return fewer if _nll(right, fewer) < _nll(right, weights) + _NLL_TOLERANCE else weights
 
 
 def run(

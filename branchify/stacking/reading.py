@@ -38,7 +38,7 @@ def read(path: Path) -> Contents:
         cause = error.__context__ if "weights_only" in str(error) and error.__context__ else error
         raise BranchifyError(
             f"{path} is cut short, or is not a checkpoint that can be read safely ({summarise(cause)}). "
-            "Copy it again, or leave it out."
+            "Copy it again, save its state_dict alone with torch's defaults, or leave it out."
         ) from error
 
 
@@ -57,7 +57,7 @@ def _read_pickle(path: Path) -> Contents:
     root = unpickle(path)
     if not (tensors := dict(_tensors(root))):
         raise BranchifyError(
-            f"{path} holds no state dict. If it is a whole pickled model, save its state_dict() instead."
+            f"{path} holds no state dict. Leave it out or, if it is a whole model, save its state_dict()."
         )
     return Contents(tensors, _losses(root))
 

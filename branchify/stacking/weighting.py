@@ -1,7 +1,7 @@
 """The paper's rules for weights, and the check on weights that a user gives."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from numpy.typing import ArrayLike
@@ -11,7 +11,9 @@ from branchify.errors import BranchifyError
 from branchify.limits import check_choice, check_number
 
 Rule = Literal["equal", "inverse_loss", "likelihood", "temperature"]
-RULES = ("equal", "inverse_loss", "likelihood", "temperature")
+RULES: tuple[Rule, ...] = get_args(Rule)
+RULE_BY_LABEL = {rule.replace("_", "-"): rule for rule in RULES}  # as candidates are named
+_LEAST_WEIGHT = 1e-3  # of the largest
 Numbers = Tensor | Sequence[float] | ArrayLike
 
 
@@ -36,6 +38,11 @@ def normalised(given: Numbers) -> Tensor:
     if not values.any():
         raise BranchifyError("All weights are zero. Give at least one checkpoint a weight.")
     return values / values.sum()
+
+
+def pruned(shares: Tensor) -> Tensor:
+    """Without the members that are not worth their forward pass."""
+    return normalised(shares * (shares >= _LEAST_WEIGHT * shares.max()))
 
 
 def _numbers(name: str, given: Numbers) -> Tensor:

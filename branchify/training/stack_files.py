@@ -17,16 +17,10 @@ from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.comparison import check_name
 from branchify.stacking.listing import RESULT_NOTE, is_result, list_files, training_order
 from branchify.stacking.reading import common_loss, have_losses
+from branchify.stacking.weighting import RULE_BY_LABEL
 from branchify.training import stack_inputs as inputs
 from branchify.training.recipe import MAX_BATCH
 from branchify.training.run_folder import RunFolder
-
-_RULES = {
-    "equal": "equal",
-    "inverse-loss": "inverse_loss",
-    "likelihood": "likelihood",
-    "temperature": "temperature",
-}
 
 
 @dataclass(frozen=True)
@@ -65,10 +59,10 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
         )
     files = list_files(sorted(paths, key=training_order) or inputs.snapshots_of_run(run))  # type: ignore[arg-type]
     out = options.out or (run.stack_file if run and not paths else None)
+    # A shell pattern matches earlier results too.
+    files = [file for file in files if not is_result(file)] or files
     if out:
-        # A shell pattern matches the last result too.
-        files = [file for file in files if not (file.resolve() == out.resolve() and is_result(file))]
-        _check_output(out, [*list_files(files), Path(spec)], options.overwrite)
+        _check_output(out, [*files, Path(spec)], options.overwrite)
 
     if run:
         model = inputs.model_of_run(run, options.source)
@@ -119,10 +113,13 @@ def _unscored(model: nn.Module, files: list[Path], options: StackOptions) -> tup
     usual = "temperature" if have_losses(found) else "equal"
     name = {"best": f"stack-{usual}", "1x": f"average-{usual}"}.get(options.pick, options.pick)
     kind, _, rule = name.partition("-")
-    if rule not in _RULES or options.losses not in (None, "recorded"):
-        raise BranchifyError("That needs images. Pass --data, or leave out --pick and --losses.")
+    is_tuned = (options.budget, options.by) != (StackOptions.budget, StackOptions.by)
+    if rule not in RULE_BY_LABEL or options.losses not in (None, "recorded") or is_tuned:
+        raise BranchifyError(
+            "That needs images. Pass --data, or leave out --pick, --losses, --budget and --by."
+        )
     losses = common_loss(files, found) if rule != "equal" or have_losses(found) else None
-    weights = stacking.weights(losses or [0] * len(files), _RULES[rule])  # type: ignore[arg-type]
+    weights = stacking.weights(losses or [0] * len(files), RULE_BY_LABEL[rule])
     combine = stacking.stack if kind == "stack" else stacking.average
     lines = [f"{'Loss':>8}{'Weight':>8}  Checkpoint"]
     for index, file in enumerate(files):

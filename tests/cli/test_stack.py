@@ -54,6 +54,13 @@ def test_without_data_the_recorded_losses_are_weighed_and_the_result_is_not_an_i
         )
 
 
+def test_a_shell_pattern_does_not_stack_an_earlier_result(command, folder, tmp_path):
+    own = shutil.copytree(folder / "own", tmp_path / "own")
+    for name in ("first", "second"):
+        text = command("stack", FACTORY, *own.iterdir(), "--out", own / f"{name}.safetensors", "--json")[1]
+        assert len(json.loads(text)["checkpoints"]) == 3
+
+
 def test_a_library_model_takes_its_classes_from_the_files(command, folder, tmp_path):
     models = [timm.create_model("test_resnet", num_classes=3).eval() for _ in range(2)]
     out = tmp_path / "stack.safetensors"

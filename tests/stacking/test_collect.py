@@ -134,6 +134,25 @@ def test_lightnings_own_checkpoints_agree_with_the_callbacks_across_a_resume(tmp
     assert stacking.recorded_losses(tmp_path / "ours") == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_cyclic_rate_that_lightning_steps_by_the_epoch_is_refused(tmp_path):
+    module = Lit(tmp_path, {})
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    module.configure_optimizers = lambda: ([optimizer], [stacking.cyclic(optimizer, 2)])
+    trainer = lightning.Trainer(
+        callbacks=[SnapshotCallback(tmp_path, 2)], max_epochs=1, default_root_dir=tmp_path
+    )
+    with pytest.raises(BranchifyError, match="once an epoch"):
+        trainer.fit(module, DataLoader(batches(), batch_size=None))
+
+
+def test_one_overflowed_loss_is_left_out_of_the_record(tmp_path):
+    collector = stacking.Collector(net(), tmp_path, 30)
+    for loss in [9] * 27 + [1, float("inf"), 2]:
+        collector.step(loss)
+    assert stacking.recorded_losses(tmp_path) == [1.5]
+
+
 def test_the_snapshot_benchmark_at_toy_size(tmp_path, monkeypatch):
     for seed, split in enumerate(("train", "test")):
         make_folder(tmp_path / split, 8, seed=seed)

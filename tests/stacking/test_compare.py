@@ -5,6 +5,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from branchify import BranchifyError, stacking
 from tests.stacking.support import batches, net, trained, write
+from tests.support import Apply
 
 pytestmark = pytest.mark.filterwarnings("ignore:The average is worse")
 
@@ -36,6 +37,7 @@ def test_every_row_is_what_its_module_scores(paths):
     assert comparison.best_1x.cost == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*constant guess")
 def test_the_scored_data_has_no_say_in_any_weight(paths):
     wrong = [(x, (y + 1) % 3) for x, y in batches(seed=1)]
     first, second = (stacking.compare(net(), paths, batches(), test=t) for t in (batches(seed=1), wrong))
@@ -93,3 +95,36 @@ def test_the_rules_weigh_the_losses_that_were_asked_for(losses, tmp_path):
 def test_bad_data_is_named(data, message, paths):
     with pytest.raises(BranchifyError, match=message):
         stacking.compare(net(), paths, data)
+
+
+def test_members_with_next_to_no_weight_cost_nothing(tmp_path):
+    recorded = iter([20, 2, 1])
+    paths = write(tmp_path, trained(3), lambda state: {"model": state, "loss": next(recorded)})
+    assert stacking.compare(net(), paths, batches())["stack-likelihood"].cost == 2
+
+
+def test_checkpoints_at_chance_point_to_the_preprocessing(paths):
+    with pytest.warns(UserWarning, match="constant guess"):
+        stacking.compare(net(), paths, [(x + 100, y) for x, y in batches()])
+
+
+def test_a_file_that_changed_since_it_was_scored_is_not_built_from(paths):
+    comparison = stacking.compare(net(), paths, batches())
+    torch.save({"model": net().state_dict(), "epoch": 99}, paths[-1])
+    with pytest.raises(BranchifyError, match=r"epoch3\.pt changed"):
+        comparison.build("stack-equal")
+
+
+def test_logits_in_a_dict_are_found_and_a_tuple_is_refused(paths):
+    def returning(wrap):
+        return stacking.run(nn.Sequential(*net(), Apply(lambda _, x: wrap(x))), paths, batches()).log_probs
+
+    assert torch.equal(returning(lambda x: {"logits": x}), returning(lambda x: x))
+    with pytest.raises(BranchifyError, match="returns a tuple"):
+        returning(lambda x: (x, x))
+
+
+def test_a_trainers_other_files_are_not_checkpoints(paths, tmp_path):
+    for name in ("optimizer.pt", "optim_epoch3.pth", "training_args.bin"):
+        torch.save({"lr": 0.1}, tmp_path / name)
+    assert stacking.run(net(), tmp_path, batches()).paths == tuple(paths)
