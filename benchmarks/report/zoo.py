@@ -1,8 +1,6 @@
-"""Write docs/zoo.md and its plot from the recorded results."""
+"""docs/zoo.md: parity across the zoo, and the cost of planning."""
 
-import json
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
@@ -10,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from benchmarks import record, zoo
+from benchmarks.report.pages import BLUE, ORANGE, measured_on, table
 
-DOCS = Path(__file__).parent.parent / "docs"
 PLANNING = record.RESULTS / "planning.json"
 # Words of an error message, and how the page names that cause.
 CAUSES = {
@@ -20,11 +18,6 @@ CAUSES = {
     "budget cannot be met": "the budget cannot be met",
     "does not run once resized": "a layer hides its width",
 }
-
-
-def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
-    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * (lines[0].count("|") - 1) + "|", *lines[1:]])
 
 
 def gap(row: record.Row) -> float:
@@ -44,11 +37,6 @@ def by_family(rows: list[record.Row]) -> list[tuple[str, list[record.Row]]]:
     return [(name, [r for r in rows if r["family"] == name]) for name in sorted({r["family"] for r in rows})]
 
 
-def measured_on(path: Path) -> str:
-    about = json.loads(path.read_text())["environment"]
-    return ", ".join(value if key == "hardware" else f"{key} {value}" for key, value in about.items())
-
-
 def refusals(rows: list[record.Row]) -> str:
     messages = [row["refused"] for row in rows if "refused" in row]
     causes = Counter(next((CAUSES[w] for w in CAUSES if w in message), "other") for message in messages)
@@ -61,8 +49,8 @@ def plot(rows: list[record.Row], path: Path) -> None:
     for axes in (whole, close):
         axes.add_patch(Rectangle((0.98, 0.98), 0.04, 0.04, fill=False, linestyle="--", label="within 2%"))
         for prefix, label, colour in (
-            ("paper_", "the paper's formula", "#e69f00"),
-            ("", "branchify", "#0072b2"),
+            ("paper_", "the paper's formula", ORANGE),
+            ("", "branchify", BLUE),
         ):
             points = ([row[f"{prefix}{cost}_ratio"] for row in rows] for cost in ("params", "macs"))
             axes.scatter(*points, s=9, color=colour, alpha=0.6, linewidths=0, label=label)
@@ -147,14 +135,13 @@ Without weights, the time follows the size of the graph:
 """
 
 
-def main() -> None:
+def page(docs: Path) -> str:
     rows = record.read(zoo.RESULTS)
     cnns, hybrids = ([row for row in rows if row["kind"] == kind] for kind in ("cnn", "hybrid"))
-    plot([row for row in cnns if "split" in row], DOCS / "zoo.png")
+    plot([row for row in cnns if "split" in row], docs / "zoo.png")
     opening = f"""# The model zoo
 
 Every classifier of timm and torchvision, swept with {measured_on(zoo.RESULTS)}.
-`benchmarks/report.py` writes this page.
 
 ```sh
 pip install ".[benchmarks]"
@@ -169,8 +156,4 @@ with copied weights gives the source's outputs, every parameter gets a gradient,
 steps lower the loss, and a saved file gives the same logits.
 """
     sections = opening, cnn_section(cnns), hybrid_section(hybrids), speed_section(record.read(PLANNING))
-    (DOCS / "zoo.md").write_text("\n".join(sections))
-
-
-if __name__ == "__main__":
-    main()
+    return "\n".join(sections)

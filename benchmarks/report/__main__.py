@@ -1,0 +1,20 @@
+"""Write every page, with its plots."""
+
+from pathlib import Path
+
+import typer
+
+from benchmarks.report import accuracy, speed, stacking, zoo
+
+PAGES = {"zoo": zoo, "accuracy": accuracy, "stacking-results": stacking, "speed": speed}
+DOCS = Path(__file__).parents[2] / "docs"
+NOTICE = "<!-- Written by `python -m benchmarks.report`. Edit benchmarks/report/, not this file. -->\n"
+
+
+def main(docs: Path = DOCS) -> None:
+    for name, module in PAGES.items():
+        (docs / f"{name}.md").write_text(NOTICE + module.page(docs))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,126 @@
+"""docs/stacking-results.md: the stacking paper's table and figure at small size, and what stacking costs."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from benchmarks import record
+from benchmarks.report.pages import distinct, mean, measured_on, score, table
+from benchmarks.snapshots import BUDGET, RESULTS, SMALL
+
+COST = record.RESULTS / "stacking-cost.json"
+# Its Table I: accuracy of ResNet-18 on all of CIFAR-10.
+PAPER = {
+    "single": 89.49,
+    "independent": 91.9,
+    "min, equal": 89.9,
+    "min, stacked": 90.5,
+    "mid, equal": 89.9,
+    "mid, stacked": 90.8,
+    "offset, equal": 89.0,
+    "offset, stacked": 89.55,
+    "min, SWA equal": 89.17,
+    "min, SWA stacked": 89.23,
+}
+
+
+def plot(by_data: dict[str, list[record.Row]], path: Path) -> None:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, (name, rows) in zip(
+        figure.subplots(1, len(by_data), squeeze=False)[0], by_data.items(), strict=True
+    ):
+        seeds = [row["accuracy_by_tau"] for row in record.matching(rows, {"arm": "min, by size"})]
+        for tau, shade in zip(seeds[0], np.linspace(0, 0.9, len(seeds[0])), strict=True):
+            curve = 100 * np.mean([seed[tau] for seed in seeds], 0)
+            axes.plot(range(1, len(curve) + 1), curve, color=colormaps["viridis"](shade), label=tau)
+        axes.set(title=name, xlabel="Latest snapshots in the stack", ylabel="Test accuracy, %")
+    axes.legend(title="tau", loc="lower left")
+    figure.savefig(path, dpi=110)
+
+
+def data_section(name: str, rows: list[record.Row]) -> str:
+    scored = [row for row in rows if "accuracy" in row]
+    arms = {arm: record.matching(scored, {"arm": arm}) for arm in distinct(scored, "arm")}
+    lines = [
+        [
+            arm,
+            f"{mean(seeds, 'cost'):.3g}",
+            *(score(seeds, key) for key in ("accuracy", "nll", "ece")),
+            PAPER.get(arm, ""),
+        ]
+        for arm, seeds in arms.items()
+    ]
+
+    def gain(arm: str, over: str, key: str = "accuracy") -> float:
+        return mean(arms[arm], key) - mean(arms[over], key)
+
+    kept = [
+        gain("min, budget", "min, last", k) / gain("min, fitted", "min, last", k) for k in ("accuracy", "nll")
+    ]
+    return f"""## {name}
+
+Over {len(arms["single"])} seeds, stacking at the minima is {100 * gain("min, stacked", "min, equal"):+.1f} points from equal weights,
+{100 * gain("min, stacked", "min, last"):+.1f} from the last snapshot and {100 * gain("min, stacked", "single"):+.1f} from the single model.
+Of the fitted stack's gain over the last snapshot, {BUDGET} members keep {kept[0]:.0%} in accuracy and {kept[1]:.0%} in NLL.
+
+{table(["Model", "Cost", "Accuracy", "NLL", "ECE", "The paper, CIFAR-10"], lines)}
+"""
+
+
+def cost_section() -> str:
+    rows = record.read(COST)
+    lines = [
+        [
+            f"`{task}`",
+            *(row[key] for key in ("seconds", "models") for row in record.matching(rows, {"task": task})),
+        ]
+        for task in distinct(rows, "task")
+    ]
+    counts = distinct(rows, "checkpoints")
+    header = ["Task", *(f"{what}, {count} files" for what in ("Seconds", "Memory") for count in counts)]
+    return f"""## Time and memory
+
+Memory is the rise of the resident set, in models, with pages mapped from files. `AveragedModel` is a loop over
+torch's class. Measured with {measured_on(COST)}.
+
+{table(header, lines)}
+"""
+
+
+def page(docs: Path) -> str:
+    rows = record.read(RESULTS)
+    by_data = {name: record.matching(rows, {"data": name}) for name in distinct(rows, "data")}
+    plot(by_data, docs / "stacking.png")
+    opening = f"""# What stacking gains and costs
+
+Table I and the temperature figure of *Effective training-time stacking for ensembling of deep neural networks*,
+at small size. Weighting beats equal weights, and four members are nearly enough. But these runs are short and
+underfit, and **one long cycle beats every stack of short ones**: stack the checkpoints that you have, and do not
+cut a short run into cycles for it.
+
+A small ResNet takes {SMALL.cycles * SMALL.cycle_steps} steps of {SMALL.batch_size} on up to {SMALL.train_images:,} images. Weights are fitted on
+{SMALL.held_out_images:,} others, and scored on {SMALL.held_out_images:,} of the test split. Accuracy and ECE are in percent, with the standard
+deviation; cost is in forward passes. Measured with {measured_on(RESULTS)}.
+
+| Row | Meaning |
+|---|---|
+| single, independent | One cycle over all the steps; the mean of {SMALL.independent} such runs |
+| min, mid, offset | {SMALL.cycles} cycles, with snapshots at the minima, also at the mid rate, or 10 steps after the minima |
+| stacked | The temperature rule on recorded training losses, with tau fitted |
+| last, fitted, budget | The last snapshot; weights fitted by NLL; the same with {BUDGET} members at most |
+| SWA | Averaged parameters, with refreshed norms |
+| branched | The same for three branches at parity |
+
+```sh
+python -m benchmarks.snapshots Fashion-MNIST fashion-mnist
+python -m benchmarks.cifar_subset CIFAR SUBSET 500 && python -m benchmarks.snapshots "CIFAR-100 subset" SUBSET
+python -m benchmarks.snapshots CIFAR-10 cifar10 --full   # the paper's size, for a GPU; not run
+python -m benchmarks.stacking_cost
+python -m benchmarks.report
+```
+
+![Accuracy by the size of the stack, for each tau](stacking.png)
+"""
+    return "\n".join([opening, *(data_section(*item) for item in by_data.items()), cost_section()])
