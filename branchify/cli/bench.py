@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -24,13 +25,14 @@ from branchify.mixture import Stack
 from branchify.models.spec import build_for_timing
 from branchify.rewrite.transform import transform
 from branchify.training.recipe import MAX_BATCH
+from branchify.training.run_folder import RunFolder, model_file_of
 
 DTYPES = ("float32", "float16", "bfloat16")
 MAX_THREADS = 1024
 
 
 def bench(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} Or a run's folder.")],
     source: Annotated[
         str | None, typer.Option(help="For a saved ensemble: the model to set beside it.")
     ] = None,
@@ -72,7 +74,7 @@ def bench(
         except (RuntimeError, ValueError) as error:
             raise BranchifyError(
                 f"A batch of {batch} at {format_size(size)} in {dtype} does not run ({summarise(error)}). "
-                "Try another --batch-size, --input-size or --dtype."
+                "Try another --batch-size, --input-size or --dtype, or --no-train."
             ) from error
     hardware = describe_device(place)
     if as_json:
@@ -99,6 +101,8 @@ def _device(name: str | None) -> torch.device:
 def _models(
     spec: str, source: str | None, classes: int | None, options: dict[str, Any], *place: Any
 ) -> dict[str, nn.Module]:
+    if RunFolder(Path(spec)).settings_file.exists():
+        spec = str(model_file_of(spec))
     model = build_for_timing(spec, classes, options.get("input_size", [None])[0]).to(*place)
     if not has_members(model):
         if source:

@@ -10,8 +10,10 @@ import typer
 
 from branchify.cli.parsing import numbers
 from branchify.deploy.files import load
+from branchify.inference.capture import input_size_of
 from branchify.inference.export import check_destination
 from branchify.inference.export import export as export_model
+from branchify.introspect import format_size
 from branchify.models.spec import build_for_counting
 from branchify.training.run_folder import model_file_of
 
@@ -34,10 +36,13 @@ def export(
     )
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
-        error = export_model(load(file, source), out, members=members, input_size=size)
+        network = load(file, source)
+        shape = size or input_size_of(network)
+        error = export_model(network, out, members=members, input_size=shape)
     if as_json:
-        print(json.dumps({"model": str(file), "out": str(out), "error": error}, indent=2))
-    else:
         print(
-            f"Wrote {out}. At batches of 1 and 3 it matches {file} within {error:.1e} of the largest output."
+            json.dumps({"model": str(file), "out": str(out), "input_size": shape, "error": error}, indent=2)
         )
+    else:
+        print(f"Wrote {out} for images of {format_size(shape)}.")
+        print(f"At batches of 1 and 3 it matches {file} within {error:.1e} of the largest output.")

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from branchify.errors import BranchifyError, summarise
 from branchify.introspect import default_input_size
 from branchify.limits import InputSize, check_input_size
 from branchify.mixture import Stack, logits_of, mix
+
+_PROBED = (*range(4, 66), 129, 257)
 
 
 def has_members(model: nn.Module) -> bool:
@@ -61,6 +64,30 @@ def capture(model: Outputs, example: Tensor) -> ExportedProgram:
             f"torch.export cannot follow the model at every batch size ({summarise(error)}). "
             "Python code in its forward must not read a tensor's values or loop over the batch."
         ) from error
+
+
+def doubtful_batches(program: ExportedProgram) -> list[int]:
+    """The first batch size at which the trace's assumptions fail, if any.
+
+    The model may take another path there, or torch merely another kernel. Only running it can tell.
+    """
+    batch = program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[0].node
+    deferred = chain(*batch.shape_env.deferred_runtime_asserts.values())
+    guards = {g.expr for g in chain(batch.shape_env.guards, deferred) if g.expr.free_symbols == {batch.expr}}
+    failing = (size for size in _PROBED if not all(guard.subs(batch.expr, size) for guard in guards))
+    return list(islice(failing, 1))
+
+
+@contextmanager
+def ordinary_modes(device: torch.device) -> Iterator[None]:
+    """Whatever the caller's inference mode and autocast, and leaving their generator alone."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield
 
 
 @contextmanager

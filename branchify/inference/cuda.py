@@ -2,13 +2,12 @@
 
 import threading
 from collections import defaultdict
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-_BATCH_SIZES_KEPT = 4  # each graph holds the memory of a whole pass
+_ONE_RECORDING = threading.Lock()  # torch allows one in a process
 
 
 class Lanes(fx.Interpreter):
@@ -37,17 +36,24 @@ class Lanes(fx.Interpreter):
 
 
 class Replayed:
-    """Records a graph at the first call with each batch size."""
+    """Holds a graph for one image and one for the example's batch. Other sizes run call by call.
+
+    Both are recorded at once: a recording amid a server's other work could fail, or stall a request.
+    """
 
     def __init__(self, module: fx.GraphModule, example: Tensor) -> None:
-        self._module, self._image = module, example[:1].clone()
-        self._lock, self._done = threading.Lock(), torch.cuda.Event()
-        self._recording = lru_cache(_BATCH_SIZES_KEPT)(self._record)
+        self._module, self._lock, self._done = module, threading.Lock(), torch.cuda.Event()
+        with _ONE_RECORDING, torch.cuda.device(example.device):
+            self._graphs = {
+                len(images): _record(module, images) for images in (example[:1], example)[: len(example)]
+            }
 
     def __call__(self, x: Tensor) -> Tensor:
+        if len(x) not in self._graphs:
+            return self._module(x)  # type: ignore[no-any-return]
+        graph, given, result = self._graphs[len(x)]
         # All calls share the graph's input and output.
-        with self._lock, torch.cuda.device(self._image.device):
-            graph, given, result = self._recording(len(x))
+        with self._lock, torch.cuda.device(x.device):
             self._done.wait()
             given.copy_(x)
             graph.replay()
@@ -55,13 +61,13 @@ class Replayed:
             self._done.record()
             return result
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def _record(self, batch: int) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
-        given = self._image.expand(batch, -1, -1, -1).clone(memory_format=torch.channels_last)
-        lanes, graph = Lanes(self._module, given.device), torch.cuda.CUDAGraph()
-        # The libraries set up each stream at its first use, which cannot be recorded.
-        lanes(given)
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
-            return graph, given, lanes(given)
+
+def _record(module: fx.GraphModule, images: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+    given = images.clone(memory_format=torch.channels_last)
+    lanes, graph, stream = Lanes(module, given.device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        lanes(given)  # the libraries set up each stream at its first use, which cannot be recorded
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        return graph, given, lanes(given)

@@ -14,11 +14,19 @@ from torch.export import ExportedProgram
 
 from branchify.atomic import write_atomically
 from branchify.errors import BranchifyError, missing_extra, summarise
-from branchify.inference.capture import Outputs, capture, has_members, input_size_of, quietly
+from branchify.inference.capture import (
+    Outputs,
+    capture,
+    doubtful_batches,
+    has_members,
+    input_size_of,
+    ordinary_modes,
+    quietly,
+)
 from branchify.inference.checking import expected_outputs, require_close
-from branchify.inference.optimize import unoptimized
+from branchify.inference.optimized import unoptimized
 from branchify.introspect import private_copy, tensors_of
-from branchify.limits import check_input_size, check_path
+from branchify.limits import InputSize, check_input_size, check_path
 
 TOLERANCE = 1e-4
 MAX_ONNX_BYTES = 2_000_000_000  # what one protobuf holds
@@ -53,12 +61,13 @@ def export(
     if is_onnx and 4 * sum(tensor.numel() for _, tensor in tensors_of(source)) > MAX_ONNX_BYTES:
         raise BranchifyError("The model's weights exceed the 2 GB of one ONNX file. Export it as .pt2.")
     size = input_size_of(source) if input_size is None else check_input_size(input_size)
-    described = (name for name in ("class_names", "preprocessing") if hasattr(source, name))
-    notes = {name: json.dumps(getattr(source, name)) for name in described}
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    notes = _notes(source, size)
+    with ordinary_modes(torch.device("cpu")):
         outputs = Outputs(private_copy(source, "cpu").float(), members)
         example = torch.randn(1, *size, generator=torch.Generator().manual_seed(0))
         checks, program = expected_outputs(outputs, example), capture(outputs, example)
+        if doubtful := doubtful_batches(program):
+            checks += expected_outputs(outputs, example, doubtful)[-1:]
         try:
             with quietly():
                 content, run = (_as_onnx if is_onnx else _as_pt2)(program, notes)
@@ -68,7 +77,12 @@ def export(
                 "Try the other format, or replace that operation."
             ) from error
         gaps = [
-            require_close(partial(_output, run, images, index), expected, TOLERANCE, "exported file")
+            require_close(
+                partial(_output, run, images, index),
+                expected,
+                TOLERANCE,
+                f"exported file, at a batch of {len(images)},",
+            )
             for images, results in checks
             for index, expected in enumerate(results)
         ]
@@ -85,6 +99,13 @@ def check_destination(path: object) -> Path:
     return file
 
 
+def _notes(model: nn.Module, size: InputSize) -> dict[str, str]:
+    known = {name: getattr(model, name) for name in ("class_names", "preprocessing") if hasattr(model, name)}
+    if "preprocessing" in known:
+        known["preprocessing"] = known["preprocessing"] | {"input_size": size}
+    return {name: json.dumps(value) for name, value in known.items()}
+
+
 def _output(run: Runner, images: Tensor, index: int) -> Tensor:
     return run(images)[index]
 
@@ -99,7 +120,7 @@ def _as_onnx(program: ExportedProgram, notes: dict[str, str]) -> tuple[bytes, Ru
     assert converted is not None
     converted.model.metadata_props.update(notes)
     for node in converted.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine's files
+        node.metadata_props.clear()  # stack traces, with the paths of the user's files
     content = converted.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda images: [
@@ -109,6 +130,8 @@ def _as_onnx(program: ExportedProgram, notes: dict[str, str]) -> tuple[bytes, Ru
 
 def _as_pt2(program: ExportedProgram, notes: dict[str, str]) -> tuple[bytes, Runner]:
     buffer = io.BytesIO()
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
     torch.export.save(program, buffer, extra_files=notes)
     module = torch.export.load(io.BytesIO(buffer.getvalue())).module()
     return buffer.getvalue(), lambda images: torch.utils._pytree.tree_leaves(module(images))

@@ -1,4 +1,4 @@
-"""The ways to run a `Layer`. Which is fastest depends on its shape and the device, so they are timed."""
+"""The ways to run a `Layer`. Which is fastest depends on its shape and the CPU, so they are timed."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -137,8 +137,7 @@ def _working(
     expected = usual(*inputs)
     for ungrouped in (False, True)[: 1 + (1 < layer.groups <= _MOST_GROUPS_TO_FILL)]:
         form = layer.ungrouped() if ungrouped else layer
-        kinds: list[type[Kernel]] = [OneDnn] if layer.weight.is_cpu else [Kernel]
-        for kind in kinds + [Matmul] * (form.is_pointwise and form.groups == 1):
+        for kind in (OneDnn, Matmul)[: 1 + (form.is_pointwise and form.groups == 1)]:
             try:
                 run = partial(kind(form, inputs), *inputs)
                 if (run() - expected).abs().max() <= 0.02 * expected.abs().max():

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
+from branchify.errors import BranchifyError
 from branchify.inference.layer import Layer
 from branchify.inference.writes import without_writes
 
@@ -36,7 +37,9 @@ class Network:
             elif node.op == "placeholder" and (target := targets[node.name]):
                 values[node] = stored[target].detach()
             elif node.op == "get_attr":
-                raise NotImplementedError("it has a subgraph, as torch.cond and autocast make")
+                raise BranchifyError(
+                    "The module has a subgraph, as torch.cond makes. Use torch.compile instead."
+                )
             else:
                 values[node] = self._copy(node, values)
         self.prune()

@@ -1,57 +1,26 @@
 """`branchify.optimize`: run the passes in order, and check the result against the model."""
 
 import copy
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from branchify.errors import BranchifyError
 from branchify.inference import fusing
-from branchify.inference.assembly import Forward, assemble
-from branchify.inference.capture import Outputs, capture, has_members
-from branchify.inference.checking import expected_outputs, require_close
+from branchify.inference.assembly import assemble
+from branchify.inference.capture import Outputs, capture, doubtful_batches, has_members, ordinary_modes
+from branchify.inference.checking import Checks, expected_outputs, require_close, rounding_error
 from branchify.inference.network import Network
-from branchify.introspect import first_weight, format_size, private_copy, unwrap
+from branchify.inference.optimized import Optimized, unoptimized
+from branchify.introspect import first_weight, own_tensors, private_copy
+from branchify.stacking.norms import batch_norms
 
 # The largest error allowed, as a share of the largest output.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
-
-
-class Optimized(nn.Module):
-    """What `optimize` returns. It holds no parameters, and is bound to its device, dtype and image size."""
-
-    def __init__(self, forwards: list[Forward], example: Tensor, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._forwards, self._dtype = forwards, dtype
-        self._size, self._device = example.shape[1:], example.device
-        self.eval()
-
-    def forward(self, x: Tensor, members: bool = False) -> Tensor:
-        if x.shape[1:] != self._size or x.device != self._device or not len(x):
-            raise BranchifyError(
-                f"This module was optimized for batches of {format_size(self._size)} on {self._device}; "
-                f"got {tuple(x.shape)} on {x.device}. Optimize the model again with such an example."
-            )
-        if members and len(self._forwards) == 1:
-            raise BranchifyError("Only an ensemble or a stack has members. Leave out members=True.")
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            dtype = self._dtype if x.is_floating_point() else x.dtype
-            result = self._forwards[members](x.to(dtype).contiguous(memory_format=torch.channels_last))
-        return result.to(x.dtype) if x.is_floating_point() else result
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise BranchifyError(
-            "An optimized module is tuned to this process and cannot be saved or copied. "
-            "Save the model that it was made from, and optimize it after loading."
-        )
-
-
-def unoptimized(module: nn.Module) -> nn.Module:
-    if isinstance(source := unwrap(module), Optimized):
-        raise BranchifyError("The module is optimized already. Pass the model that it was made from.")
-    return source
+_ROUNDING_FACTOR = 4  # a model that is itself further from exact may differ by so many times that
 
 
 def optimize(
@@ -73,18 +42,21 @@ def optimize(
     dtype = dtype or first_weight(source).dtype
     if dtype not in _TOLERANCES:
         raise BranchifyError(f"dtype must be one of {', '.join(map(str, _TOLERANCES))}; got {dtype!r}.")
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with ordinary_modes(first_weight(source).device):
         reference = Outputs(private_copy(source), has_members(source))
         checks = expected_outputs(reference, example)
-        with torch.autocast(example.device.type, enabled=False):
-            example = example.to(dtype) if example.is_floating_point() else example
-            network = _rewritten(reference.to(dtype), example)
-            result = Optimized(assemble(network, example, compile), example, dtype)
+        given = example.to(dtype) if example.is_floating_point() else example
+        program = capture(_cast(private_copy(reference), dtype), given)
+        if doubtful := doubtful_batches(program):
+            checks += expected_outputs(reference, example, doubtful)[-1:]
+        result = Optimized(assemble(_rewritten(program), given, compile), given, dtype)
         # On a GPU, torch's float32 convs keep only the ten bits of a half.
-        tolerance = max(_TOLERANCES[dtype], _TOLERANCES[torch.float16] * example.is_cuda)
-        for images, outputs in checks:
-            for members, expected in enumerate(outputs):
-                require_close(partial(result, images, bool(members)), expected, tolerance, "optimized module")
+        involved = [dtype, first_weight(source).dtype, *[torch.float16] * example.is_cuda]
+        tolerance = max(_TOLERANCES.get(each, 0) for each in involved)
+        try:
+            _check(result, checks, tolerance)
+        except BranchifyError:
+            _check(result, checks, max(tolerance, _ROUNDING_FACTOR * rounding_error(reference, checks)))
     described = ("num_classes", "class_names", "preprocessing", "pretrained_cfg", "plan")
     vars(result).update(
         {name: copy.deepcopy(vars(source)[name]) for name in described if name in vars(source)}
@@ -92,11 +64,28 @@ def optimize(
     return result
 
 
-def _rewritten(model: Outputs, example: Tensor) -> Network:
-    try:
-        network = Network(capture(model, example))
-    except NotImplementedError as error:
-        raise BranchifyError(f"The module cannot be optimized: {error}.") from error
+def _cast(model: Outputs, dtype: torch.dtype) -> Outputs:
+    """BatchNorms stay in float32 until they are folded, since a variance can overflow a half."""
+    norms = set(batch_norms(model))
+    for module in model.modules():
+        target = torch.promote_types(dtype, torch.float32) if module in norms else dtype
+        for _, tensor in own_tensors(module):
+            tensor.data = tensor.data.to(target) if tensor.is_floating_point() else tensor.data
+    return model
+
+
+def _rewritten(program: ExportedProgram) -> Network:
+    network = Network(program)
     for rewrite in (fusing.simplify, fusing.find_layers, fusing.fuse):
         rewrite(network)
+    for node in network.layer_nodes():
+        layer, own = network.layers[node], node.meta["val"].dtype
+        network.layers[node] = replace(layer, weight=layer.weight.to(own), bias=layer.bias.to(own))
     return network
+
+
+def _check(result: Optimized, checks: Checks, tolerance: float) -> None:
+    for images, outputs in checks:
+        for members, expected in enumerate(outputs):
+            what = f"optimized module, at a batch of {len(images)},"
+            require_close(partial(result, images, bool(members)), expected, tolerance, what)

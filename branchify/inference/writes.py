@@ -11,7 +11,12 @@ from branchify.inference.capture import quietly
 
 
 def without_writes(program: ExportedProgram) -> ExportedProgram:
-    """torch's own pass takes three times as long as the capture, so it runs only if an alias is read."""
+    """torch's own pass takes three times as long as the capture, so it runs only if an alias is read.
+
+    It also inlines the subgraphs that autocast and no_grad blocks become.
+    """
+    if program.graph.find_nodes(op="get_attr"):
+        return _by_torch(program)
     sharing: dict[int, list[fx.Node]] = defaultdict(list)
     for node in program.graph.nodes:
         value = node.meta.get("val")
@@ -20,11 +25,15 @@ def without_writes(program: ExportedProgram) -> ExportedProgram:
             packet = getattr(torch.ops.aten, node.target.overloadpacket.__name__.removesuffix("_"), None)
             twin = getattr(packet, node.target._overloadname, None)
             if twin is None or twin._schema.is_mutable or not _is_unseen(node, aliases):
-                with quietly():
-                    return program.run_decompositions({})  # type: ignore[no-any-return]
+                return _by_torch(program)
             node.target = twin
         aliases.append(node)
     return program
+
+
+@quietly()
+def _by_torch(program: ExportedProgram) -> ExportedProgram:
+    return program.run_decompositions({})  # type: ignore[no-any-return]
 
 
 def _is_unseen(write: fx.Node, aliases: list[fx.Node]) -> bool:

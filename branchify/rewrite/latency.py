@@ -61,7 +61,7 @@ def match_latency(source: nn.Module, build: Callable[[float], Ensemble], toleran
 
 
 def search(slowdown: Callable[[float], float], tolerance: float) -> tuple[float, float]:
-    """The largest share tried that is fast enough, or else the fastest; and its slowdown."""
+    """The largest share tried that is fast enough, or else about as fast as any; and its slowdown."""
     tried = {1.0: slowdown(1.0)}
     while len(tried) < MOST_TRIALS:
         slow = [share for share in tried if tried[share] > 1 + tolerance]
@@ -76,6 +76,7 @@ def search(slowdown: Callable[[float], float], tolerance: float) -> tuple[float,
         if (guess := max(round(guess, 2), LEAST_SHARE)) in tried:
             break
         tried[guess] = slowdown(guess)
-    fast = (share for share in tried if tried[share] <= 1 + tolerance)
-    share = max(fast, default=min(tried, key=tried.__getitem__))
+    fastest = min(tried.values())
+    limit = (1 if fastest <= 1 + tolerance else fastest) + tolerance
+    share = max(share for share in tried if tried[share] <= limit)
     return share, tried[share]

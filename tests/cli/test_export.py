@@ -9,11 +9,21 @@ from tests.training.support import make_folder, train
 
 def test_a_run_is_exported_with_its_preprocessing(command, tmp_path):
     model = train(make_folder(tmp_path / "data", 8), tmp_path / "run", epochs=1).model.eval()
-    status, out, _ = command("export", tmp_path / "run", "--out", tmp_path / "m.pt2", "--members", "--json")
+    status, out, _ = command(
+        "export",
+        tmp_path / "run",
+        "--out",
+        tmp_path / "m.pt2",
+        "--members",
+        "--json",
+        "--input-size",
+        "3,24,24",
+    )
     assert status == 0 and json.loads(out)["error"] < 1e-4
     notes = {"preprocessing": ""}
     module = torch.export.load(tmp_path / "m.pt2", extra_files=notes).module()
     images = torch.randn(4, *json.loads(notes["preprocessing"])["input_size"])
+    assert images.shape[-1] == 24 and torch.__path__[0].encode() not in (tmp_path / "m.pt2").read_bytes()
     assert_close(module(images), (model(images), model(images, members=True)))
 
 

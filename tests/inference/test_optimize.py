@@ -126,6 +126,52 @@ def test_a_narrower_dtype_answers_in_the_inputs(images):
     assert logits.dtype == torch.float32 and 1e-4 < (logits - model(images)).abs().max() < 0.05
 
 
+def test_a_variance_beyond_the_range_of_a_half_is_folded_first(images):
+    model = nn.Sequential(conv_block(3, 8), nn.Flatten()).eval()
+    model[0][1].running_var.fill_(1e6)
+    found = branchify.optimize(model, 1000 * images, dtype=torch.float16)(1000 * images)
+    assert_close(found, model(1000 * images), atol=0.01, rtol=0.01)
+
+
+def test_a_wider_dtype_and_the_callers_autocast_do_not_fail_the_check(images):
+    model = between_convs(lambda self, x: x).eval()
+    with torch.autocast("cpu"):
+        fast = branchify.optimize(model, images, dtype=torch.float64)
+    assert_close(fast(images), model(images))
+
+
+def test_a_model_that_magnifies_its_own_rounding_is_held_to_that(images):
+    def cancelling(self, x):
+        return self.norm(self.conv(x) + 3e4) - 3e4
+
+    model = between_convs(cancelling, conv=nn.Conv2d(8, 8, 1), norm=nn.BatchNorm2d(8, eps=1e-12)).eval()
+    found, exact = branchify.optimize(model, images)(images), model.double()(images.double())
+    assert_close(found.double(), exact, atol=0.01, rtol=0)
+
+
+def test_an_autocast_block_in_the_forward_is_followed():
+    def in_full_precision(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.conv(x.float())
+
+    optimized_faithfully(between_convs(in_full_precision, conv=nn.Conv2d(8, 8, 1)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: torch.cat([part * 2 for part in x.split(8)]),
+        lambda self, x: x if x.shape[0] <= 8 else -x,
+        lambda self, x: -x if x.shape[0] == 9 else x,
+    ],
+)
+def test_another_path_for_larger_batches_is_refused(function, images, tmp_path):
+    with pytest.raises(BranchifyError, match="batch of 9"):
+        branchify.optimize(between_convs(function), images)
+    with pytest.raises(BranchifyError, match="batch of 9"):
+        branchify.export(between_convs(function), tmp_path / "m.pt2", input_size=SMALL)
+
+
 def test_a_wrong_result_is_never_returned(images, monkeypatch):
     monkeypatch.setattr("branchify.inference.layer.Layer.then", lambda layer, scale, shift: layer)
     with pytest.raises(BranchifyError, match="differs from the model"):
@@ -153,6 +199,10 @@ def test_misuse_of_the_result_is_named(images, tmp_path):
         (lambda: fast(images[..., :16]), "optimized for batches of 3x32x32"),
         (lambda: fast(images, members=True), "Only an ensemble"),
         (lambda: branchify.save(fast, tmp_path / "fast.safetensors"), "optimize it after loading"),
+        (lambda: fast(images.byte()), "in torch.uint8"),
+        (lambda: fast(images.numpy()), "got ndarray"),
+        (fast.half, "cannot be moved or cast"),
+        (fast.cpu().float().state_dict, "cannot be saved"),
         (lambda: branchify.optimize(fast, images), "optimized already"),
     ):
         with pytest.raises(BranchifyError, match=message):

@@ -17,6 +17,10 @@ def test_a_fast_ensemble_keeps_its_whole_budget():
     assert latency.search(lambda share: 0.8, tolerance=0.02) == (1, 0.8)
 
 
+def test_no_budget_is_given_up_for_next_to_nothing():
+    assert latency.search(lambda share: 1.29 + share / 100, tolerance=0.02)[0] == 1
+
+
 @pytest.fixture
 def timed_by_macs(monkeypatch):
     """A device on which the source takes 1, and an ensemble its share of the MACs and an overhead."""
@@ -44,7 +48,7 @@ def test_the_branches_give_up_what_the_overhead_takes(timed_by_macs):
 
 def test_an_overhead_beyond_reach_is_reported(timed_by_macs):
     timed_by_macs(2)
-    with pytest.warns(UserWarning, match=r"No widths reached the source's time.*spend 5%.*2\.\d\dx"):
+    with pytest.warns(UserWarning, match=r"No widths reached the source's time.*spend \d%.*2\.\d\dx"):
         branchify.transform(small_net(), input_size=SMALL, widths="latency")
 
 
