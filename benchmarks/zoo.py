@@ -13,12 +13,13 @@ import branchify
 from benchmarks import catalogue, record
 
 RESULTS = record.RESULTS / "zoo.json"
+MOST_PARAMS = 200_000_000  # for checks with real weights, gradients and an optimiser
 
 
 def smallest_of_each_family(kind: str) -> list[str]:
     """Among the models that the recorded sweep branched, in each library."""
     working = [row for row in record.read(RESULTS) if row["kind"] == kind and "split" in row]
-    by_size = sorted(working, key=lambda row: -row["params"])
+    by_size = sorted((row for row in working if row["params"] <= MOST_PARAMS), key=lambda row: -row["params"])
     return sorted({(row["model"].split(":")[0], row["family"]): row["model"] for row in by_size}.values())
 
 

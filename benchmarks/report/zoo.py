@@ -151,7 +151,7 @@ python -m benchmarks.report
 make test-zoo
 ```
 
-`make test-zoo` checks the smallest working model of each family, CNN or hybrid, with real weights: one branch
+`make test-zoo` checks the smallest working model of each family, CNN or hybrid, up to {zoo.MOST_PARAMS // 10**6} M parameters, with real weights: one branch
 with copied weights gives the source's outputs, every parameter gets a gradient, both modes behave, a few
 steps lower the loss, and a saved file gives the same logits.
 """
