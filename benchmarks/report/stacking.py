@@ -97,7 +97,7 @@ def page(docs: Path) -> str:
 
 Table I and the temperature figure of *Effective training-time stacking for ensembling of deep neural networks*,
 at small size. Weighting beats equal weights, and four members are nearly enough. But these runs are short and
-underfit, and **one long cycle beats every stack of short ones**: stack the checkpoints that you have, and do not
+underfit, and **one long cycle is more accurate than any stack of short ones**: stack the checkpoints that you have, and do not
 cut a short run into cycles for it.
 
 A small ResNet takes {SMALL.cycles * SMALL.cycle_steps} steps of {SMALL.batch_size} on up to {SMALL.train_images:,} images. Weights are fitted on
