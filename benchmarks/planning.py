@@ -3,11 +3,14 @@
 import copy
 import gc
 import resource
+import signal
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -26,6 +29,20 @@ GROWING = {
     "densenet": ["densenet121", "densenet169", "densenet201", "densenet264d"],
 }
 LARGEST = "regnety_2560"
+PATIENCE = 30  # seconds; on some graphs Torch-Pruning does not end
+
+
+@contextmanager
+def time_limit() -> Iterator[None]:
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(PATIENCE)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 def seconds(function: Callable[[nn.Module], object], model: nn.Module) -> float:
@@ -55,7 +72,8 @@ def beside_torch_pruning(spec: str, repeats: int) -> record.Row:
         ours.append(seconds(branchify.transform, model))
         pruned = copy.deepcopy(model)
         try:
-            theirs.append(seconds(prune_by_half, pruned))
+            with time_limit():
+                theirs.append(seconds(prune_by_half, pruned))
             pruned(torch.randn(1, *catalogue.input_size(model)))
         except Exception as error:
             return row | {"seconds": round(ours[0], 3), "torch_pruning_error": type(error).__name__}
@@ -82,13 +100,17 @@ def peak_memory(name: str) -> record.Row:
 
 
 def main(out: Path = record.RESULTS / "planning.json", repeats: int = 3) -> None:
-    """Run it on a quiet machine."""
+    """Run it on a quiet machine. It resumes."""
     warnings.simplefilter("ignore")
-    rows = [peak_memory(LARGEST)]
+    about = record.environment("torch-pruning") | {"threads": torch.get_num_threads()}
+    rows = record.read(out) if out.exists() else [peak_memory(LARGEST)]
     beside_torch_pruning("timm:resnet10t", 1)  # pays for both libraries' lazy imports
-    rows += [growth(series, name, repeats) for series, names in GROWING.items() for name in names]
-    rows += [beside_torch_pruning(spec, repeats) for spec in track(smallest_of_each_family("cnn"), "Timing")]
-    record.write(out, record.environment("torch-pruning") | {"threads": torch.get_num_threads()}, rows)
+    jobs = {name: partial(growth, series) for series, names in GROWING.items() for name in names}
+    jobs |= dict.fromkeys(smallest_of_each_family("cnn"), beside_torch_pruning)
+    for name, job in track(jobs.items(), "Timing"):
+        if not record.find(rows, {"model": name}):
+            rows.append(job(name, repeats))
+            record.write(out, about, rows)
 
 
 if __name__ == "__main__":

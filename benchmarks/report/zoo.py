@@ -122,7 +122,7 @@ def speed_section(rows: list[record.Row]) -> str:
 Measured with {measured_on(PLANNING)}.
 
 On the smallest CNN of each family, with real weights, `transform` and Torch-Pruning (half of every width, by
-magnitude) took turns. Torch-Pruning gave a network that runs for {len(both)} of {len(asked["speed"])}.
+magnitude) took turns. Within 30 s, Torch-Pruning gave a network that runs for {len(both)} of {len(asked["speed"])}.
 On those, the median time is {ours:.2f} s for three branches against {theirs:.2f} s for its one network, or
 {ours / theirs:.1f}x. Model by model the ratio runs from {ratios[0]:.1f}x to {ratios[-1]:.1f}x, with a median
 of {median(ratios):.1f}x.
