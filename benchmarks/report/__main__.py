@@ -13,7 +13,7 @@ NOTICE = "<!-- Written by `python -m benchmarks.report`. Edit benchmarks/report/
 
 def main(docs: Path = DOCS) -> None:
     for name, module in PAGES.items():
-        (docs / f"{name}.md").write_text(NOTICE + module.page(docs))
+        (docs / f"{name}.md").write_text(NOTICE + module.page(docs), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -30,14 +30,18 @@ def describe(changes: Settings) -> str:
     return ", ".join(words) or "as above"
 
 
-def test_section(protocol: str) -> str:
+def dtype(row: record.Row) -> str:
+    return "bfloat16" if row["precision"] == "bf16-mixed" else "float32"
+
+
+def scores_on_test(protocol: str) -> str:
     arms = on_test(protocol)
     lines = [
-        [arm, describe(rows[0]["changes"]), len(rows), *(score(rows, key) for key in COLUMNS)]
+        [arm, describe(rows[0]["changes"]), len(rows), *(score(rows, key) for key in COLUMNS), dtype(rows[0])]
         for arm, rows in arms.items()
     ]
     gain = 100 * (mean(arms["ensemble"], "accuracy") - mean(arms["plain"], "accuracy"))
-    return f"""{table(["Model", "Settings", "Runs", *COLUMNS.values()], lines)}
+    return f"""{table(["Model", "Settings", "Runs", *COLUMNS.values(), "Trained in"], lines)}
 
 The ensemble differs from the plain model by **{gain:+.1f} points**."""
 
@@ -51,7 +55,7 @@ def search_table(protocol: str, tried: list[Settings]) -> str:
             "plain" if row["changes"].get("n") == 1 else "ensemble",
             *(score([row], key) for key in ("accuracy", "nll", "ece")),
             f"{row['macs_ratio']:.3f}",
-            "bfloat16" if row["precision"] == "bf16-mixed" else "float32",
+            dtype(row),
         ]
         for row in found
     ]
@@ -78,8 +82,8 @@ def page(_: Path) -> str:
     return f"""# When branching helps
 
 - **From scratch, where the network overfits**, it gains accuracy and calibration.
-- **In fine-tuning** it gains only if the last stage alone is branched, from inherited weights, and
-  trained long enough. With two stages branched, or in five epochs, it loses.
+- **In fine-tuning** it gains about a point, no more than seeds can differ by, if the last stage alone is branched,
+  from inherited weights, and trained long enough. With two stages branched it loses, and in five epochs it gains nothing.
 - **In a short run that underfits**, expect no gain: see the [snapshot runs](stacking-results.md).
 
 These are small networks on small data. `branchify train --compare` gives the answer for yours.
@@ -102,7 +106,7 @@ python -m benchmarks.report
 A ResNet of 27 MMACs, {scratch.train_images} images a class, {scratch.base["epochs"]} epochs of the `cifar` recipe.
 The deep ensemble is the three plain models, at three times the cost.
 
-{test_section("scratch")}
+{scores_on_test("scratch")}
 
 The search, on validation:
 
@@ -113,6 +117,9 @@ and depthwise convs: there, equal groups are what grouping dense kxk convs alone
 
 {search_table("scratch", scratch.ablations)}
 
+Accuracy separates few of these. Distillation and unequal groups each lower NLL, and a fourth branch adds little,
+so the defaults are alpha 1 and groups (1, 2, 3).
+
 Fetching and augmenting a batch takes this share of a step: {loading()}.
 
 ## Fine-tuning
@@ -121,7 +128,7 @@ Fetching and augmenting a batch takes this share of a step: {loading()}.
 inherited weights, 5 epochs of AdamW to 1e-3, and alpha 1. The plain model's weights are
 [rescaled](transform.md#inherited-weights) from the split on, like a branch's; with `split fc`, none are.
 
-{test_section("finetune")}
+{scores_on_test("finetune")}
 
 The search, on validation. Its best ensemble is the `finetune` recipe.
 

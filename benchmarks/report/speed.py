@@ -38,7 +38,7 @@ def plot(rows: list[record.Row], path: Path) -> None:
             xlabel=f"Milliseconds an image, optimized, batch {timed['batch']}",
             ylabel="Test accuracy, %",
         )
-        axes.set_xlim(0, 1.35 * axes.get_xlim()[1])
+        axes.set_xlim(0, 1.5 * axes.get_xlim()[1])
     figure.savefig(path, dpi=110)
 
 
@@ -80,7 +80,9 @@ def profile(rows: list[record.Row]) -> str:
         both = source["profile"], ours["profile"]
         calls = " → ".join(str(sum(part["calls"] for part in kinds.values())) for kinds in both)
         times = (
-            " → ".join(f"{kinds[kind]['milliseconds']:.1f}" for kinds in both) if kind in both[0] else "-"
+            " → ".join(f"{kinds[kind]['milliseconds']:.1f}" if kind in kinds else "-" for kinds in both)
+            if any(kind in kinds for kinds in both)
+            else ""
             for kind in ("mixing", "depthwise", "other")
         )
         joined = "{faster} of {sets}; {best_ratio:.2f}".format(**ours["siblings"])
@@ -134,7 +136,11 @@ def page(docs: Path) -> str:
 
 ![Accuracy against measured time](accuracy-time.png)
 
-The accuracy is that of [these runs](accuracy.md). Every figure below is a ratio of times, taken within turns in
+**On a CPU, equal MACs is not equal time.** The ensemble is much faster than a deep ensemble, but slower than its source
+run the same way, most of all at batch 1. Where time is the budget, use
+[`widths="latency"`](inference.md#equal-time-in-place-of-equal-macs), which gives up parameters for it.
+
+The plot's accuracy is that of [these runs](accuracy.md). Every figure below is a ratio of times, taken within turns in
 which each contender runs once: the median, with half the distance between the quartiles. Ensembles have three
 branches. Measured with {measured_on(CPU)}.
 For your own hardware, use [`branchify bench`](inference.md#bench).
@@ -155,13 +161,14 @@ training step. For the last three networks, which are depthwise, they are {TO_OP
 
 ## Where the time goes
 
-Milliseconds by kind of call, optimized source → optimized ensemble. "Mixing" is every conv and linear layer
+Milliseconds by kind of call, optimized source → optimized ensemble, from a run apart from the ratios above. "Mixing" is every conv and linear layer
 that is not depthwise, with what is fused into it. At equal MACs the branches make more and smaller calls, and
 hold more activations, on which depthwise convs, gates and norms spend their time.
 
 "Joined" tries each set of sibling convs as one call: the sets in which that is faster, and the share of their time
 that would be left if those were joined. Siblings differ in the width of a group, so the one call is dense, and
 its inputs and outputs must be copied. `optimize` joins only the layers that read one tensor.
+Aligning widths to 16 or 32 in place of 8 gives no steady gain, and a thread for each branch is slower.
 
 {profile(rows)}
 

@@ -36,7 +36,7 @@ def plot(by_data: dict[str, list[record.Row]], path: Path) -> None:
             curve = 100 * np.mean([seed[tau] for seed in seeds], 0)
             axes.plot(range(1, len(curve) + 1), curve, color=colormaps["viridis"](shade), label=tau)
         axes.set(title=name, xlabel="Latest snapshots in the stack", ylabel="Test accuracy, %")
-    axes.legend(title="tau", loc="lower left")
+    figure.legend(*axes.get_legend_handles_labels(), title="tau", loc="outside right center")
     figure.savefig(path, dpi=110)
 
 
