@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/branchify audit resnet50
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-zoo: .venv/installed
 	$(BIN)/pytest -m zoo

@@ -43,10 +43,15 @@ BACKBONES = {
     "torchvision:efficientnet_b0": "features.4",
     "torchvision:convnext_tiny": "features.4",
 }
+# Slow, and only larger than another that is built from the same code.
+LARGER_TWINS = {"resnet34", "convnext_tiny", "torchvision:resnext50_32x4d", "torchvision:wide_resnet50_2"}
 SIZE = (3, 224, 224)
 
 
-@pytest.fixture(scope="module", params=BACKBONES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(spec, marks=pytest.mark.zoo if spec in LARGER_TWINS else ()) for spec in BACKBONES],
+)
 def spec(request):
     return request.param
 
