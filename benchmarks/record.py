@@ -44,6 +44,10 @@ def read(path: Path) -> list[Row]:
     return json.loads(path.read_text())["results"]
 
 
+def environment_of(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text())["environment"]
+
+
 def matching(rows: list[Row], label: Row) -> list[Row]:
     return [row for row in rows if all(row.get(key) == value for key, value in label.items())]
 

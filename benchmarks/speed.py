@@ -30,6 +30,7 @@ from branchify.cost.timing import ratio, take_turns
 SECONDS = 6
 ALTERNATIVES = ["source", "ensemble", "paper", "looped", "vmap", "packed"]
 RUNTIMES = ("optimized", "eager", "training", "onnx", "compile")
+CONDITIONS = ("hardware", "device", "dtype", "torch")  # one file never mixes these
 Prepare = Callable[[nn.Module], Callable[[Tensor], Task]]
 
 
@@ -99,29 +100,42 @@ def measure(case: Case, runtime: str, device: torch.device, dtype: torch.dtype) 
             yield row
 
 
+def results_file(device: str, runtime: str, folder: Path = record.RESULTS) -> Path:
+    return folder / f"speed-{device}-{runtime}.json"
+
+
+def earlier_rows(file: Path, about: record.Row) -> list[record.Row]:
+    if not file.exists():
+        return []
+    earlier = record.environment_of(file)
+    if changed := [f"{key} {earlier[key]}" for key in CONDITIONS if earlier[key] != about[key]]:
+        raise typer.BadParameter(f"{file} was measured with {', '.join(changed)}. Delete it, or give --out.")
+    return record.read(file)
+
+
 def main(
     device: str = "cpu",
     dtype: str = "float32",
     runtimes: str = ",".join(RUNTIMES),
     models: str = ",".join(CASES),
     minutes: float = float("inf"),
-    out: Path | None = None,
+    out: Path = record.RESULTS,
 ) -> None:
-    """After --minutes, nothing more is started."""
+    """Writes a file for each runtime in the folder --out. After --minutes, nothing more is started."""
     warnings.simplefilter("ignore")
     place, deadline = torch.device(device), time.monotonic() + 60 * minutes
-    out = out or record.RESULTS / f"speed-{place.type}.json"
+    out.mkdir(parents=True, exist_ok=True)
     compared = (name for name in ("onnxruntime", "torch_uncertainty") if find_spec(name))
     about = record.environment(*compared) | {"device": describe_device(place), "dtype": dtype}
-    rows = record.read(out) if out.exists() else []
     for runtime, name in product(runtimes.split(","), models.split(",")):
-        label = {"model": name, "runtime": runtime}
+        file = results_file(place.type, runtime, out)
+        label, rows = {"model": name, "runtime": runtime}, earlier_rows(file, about)
         is_wanted = CASES[name].kind != "accuracy" or runtime == "optimized"
         if is_wanted and not record.find(rows, label) and time.monotonic() < deadline:
             print(time.strftime("%X"), name, runtime, flush=True)
             measured = measure(CASES[name], runtime, place, getattr(torch, dtype))
             rows += [record.rounded(label | row) for row in measured]
-            record.write(out, about, rows)
+            record.write(file, about, rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What the pages share."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, stdev
@@ -16,7 +15,7 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
 
 
 def measured_on(path: Path) -> str:
-    about = json.loads(path.read_text())["environment"]
+    about = record.environment_of(path)
     return ", ".join(value if key == "hardware" else f"{key} {value}" for key, value in about.items())
 
 

@@ -9,15 +9,14 @@ from benchmarks import record
 from benchmarks.contenders import CASES
 from benchmarks.report.accuracy import on_test
 from benchmarks.report.pages import BLUE, GREY, ORANGE, distinct, mean, measured_on, table
-from benchmarks.speed import ALTERNATIVES
+from benchmarks.speed import ALTERNATIVES, RUNTIMES, results_file
 
-CPU, GPU = (record.RESULTS / f"speed-{device}.json" for device in ("cpu", "cuda"))
 # The most time allowed, by kind of network.
 TO_OPTIMIZED = {"dense": 1.05, "depthwise": 1.25}
 TO_EAGER = {"dense": 0.8, "depthwise": 0.9}
 TRAINING = {"dense": 1.25, "depthwise": float("inf")}
 LATENCY = 1.05
-RUNTIMES = {"eager": "Eager PyTorch", "onnx": "ONNX Runtime", "compile": "`torch.compile`"}
+TITLES = {"eager": "Eager PyTorch", "onnx": "ONNX Runtime", "compile": "`torch.compile`"}
 # An arm of the accuracy benchmark, and the arm that times it.
 TIMED_AS = {"plain": ("source", GREY), "ensemble": ("ensemble", BLUE), "deep ensemble": ("looped", ORANGE)}
 
@@ -102,7 +101,7 @@ def alternatives(rows: list[record.Row], runtime: str) -> str:
         if case.kind != "accuracy" and name not in distinct(rows, "model")
     ]
     note = f"\n\nNot measured: {', '.join(absent)}." if absent else ""
-    return table([RUNTIMES[runtime], "Batch", "source, ms", *ALTERNATIVES[1:]], lines) + note
+    return table([TITLES[runtime], "Batch", "source, ms", *ALTERNATIVES[1:]], lines) + note
 
 
 def parity(rows: list[record.Row]) -> str:
@@ -116,22 +115,33 @@ def parity(rows: list[record.Row]) -> str:
     return table(["Parameters, MACs", *arms], lines)
 
 
-def backbones(path: Path) -> list[record.Row]:
-    return [row for row in record.read(path) if CASES[row["model"]].kind != "accuracy"]
+def files_of(device: str) -> dict[str, Path]:
+    return {runtime: file for runtime in RUNTIMES if (file := results_file(device, runtime)).exists()}
+
+
+def backbones(device: str) -> list[record.Row]:
+    rows = (row for file in files_of(device).values() for row in record.read(file))
+    return [row for row in rows if CASES[row["model"]].kind != "accuracy"]
+
+
+def machines(device: str) -> str:
+    runtimes: dict[str, list[str]] = {}
+    for runtime, file in files_of(device).items():
+        runtimes.setdefault(measured_on(file), []).append(f"`{runtime}`")
+    return "\n".join(f"- {', '.join(names)}: measured with {about}." for about, names in runtimes.items())
 
 
 def gpu_section() -> str:
-    if not GPU.exists():
+    if not (rows := backbones("cuda")):
         return "**It has not been run on a GPU**, so there is no figure."
-    rows = backbones(GPU)
     tables = targets(rows, distinct(rows, "batch")), alternatives(rows, "eager")
-    return "\n\n".join([f"Measured with {measured_on(GPU)}.", *tables])
+    return "\n\n".join([machines("cuda"), *tables])
 
 
 def page(docs: Path) -> str:
-    plot(record.read(CPU), docs / "accuracy-time.png")
-    rows = backbones(CPU)
-    runtimes = "\n\n".join(alternatives(rows, runtime) for runtime in RUNTIMES)
+    plot(record.read(results_file("cpu", "optimized")), docs / "accuracy-time.png")
+    rows = backbones("cpu")
+    runtimes = "\n\n".join(alternatives(rows, runtime) for runtime in TITLES)
     return f"""# Speed
 
 ![Accuracy against measured time](accuracy-time.png)
@@ -142,12 +152,14 @@ run the same way, most of all at batch 1. Where time is the budget, use
 
 The plot's accuracy is that of [these runs](accuracy.md). Every figure below is a ratio of times, taken within turns in
 which each contender runs once: the median, with half the distance between the quartiles. Ensembles have three
-branches. Measured with {measured_on(CPU)}.
-For your own hardware, use [`branchify bench`](inference.md#bench).
+branches. For your own hardware, use [`branchify bench`](inference.md#bench).
+
+{machines("cpu")}
 
 ```sh
 pip install ".[benchmarks]"
-python -m benchmarks.speed   # on a quiet machine; resumes from benchmarks/results/speed-cpu.json
+rm benchmarks/results/speed-cpu-*.json
+python -m benchmarks.speed   # on a quiet machine; it resumes
 python -m benchmarks.report
 ```
 
