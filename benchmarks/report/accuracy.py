@@ -91,12 +91,13 @@ These are small networks on small data. `branchify train --compare` gives the an
 The data is every fifth class of CIFAR-100 (Krizhevsky, 2009), with 200 training images a class kept for
 validation. Each setting is trained once and scored on those. The best plain model and the best ensemble are
 then trained with three seeds, and scored on the 2,000 test images. Accuracy and ECE are in percent, with the
-standard deviation. "Scaled" is after a temperature fitted on validation. Measured with
+standard deviation. "Scaled" is after a temperature fitted on validation. The runs were spread over several
+two-core machines, the last with
 {measured_on(results_file("scratch"))}.
 
 ```sh
 python -m benchmarks.accuracy search scratch CIFAR WORK   # or finetune; CIFAR has train/CLASS/ and test/CLASS/
-python -m benchmarks.accuracy final scratch CIFAR WORK --deep 1   # add --precision bf16-mixed for speed
+python -m benchmarks.accuracy final scratch CIFAR WORK --deep 3   # add --precision bf16-mixed for speed
 python -m benchmarks.loading CIFAR
 python -m benchmarks.report
 ```
@@ -104,7 +105,7 @@ python -m benchmarks.report
 ## From scratch
 
 A ResNet of 27 MMACs, {scratch.train_images} images a class, {scratch.base["epochs"]} epochs of the `cifar` recipe.
-The deep ensemble is the three plain models, at three times the cost.
+Each deep ensemble is three plain models with seeds of their own, at three times the cost.
 
 {scores_on_test("scratch")}
 
