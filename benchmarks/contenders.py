@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import branchify
-from branchify.cost.speed import settled
+from branchify.bench.workloads import settled
 from branchify.models.spec import build_for_timing
 
 

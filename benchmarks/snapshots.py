@@ -17,10 +17,11 @@ import branchify
 from benchmarks import record
 from benchmarks.cifar_subset import small_resnet
 from branchify import metrics, stacking
+from branchify.data.augment import Augment
+from branchify.data.datasets import open_dataset
+from branchify.data.images import Images
 from branchify.models.paper import NETWORKS
-from branchify.training.augment import Augment
-from branchify.training.datasets import open_dataset
-from branchify.training.images import Images, Preprocessing
+from branchify.nn.preprocessing import Preprocessing
 from branchify.training.recipe import make_recipe
 
 RESULTS = record.RESULTS / "snapshots.json"

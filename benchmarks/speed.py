@@ -23,9 +23,9 @@ import branchify
 from benchmarks import record
 from benchmarks.contenders import CASES, Case, contenders
 from benchmarks.speed_profile import siblings_as_one_call, time_by_kind
-from branchify.cost.bench import describe_device
-from branchify.cost.speed import Task, inference, random_images, throughput_batch, training_step
-from branchify.cost.timing import ratio, take_turns
+from branchify._utils.timing import ratio, take_turns
+from branchify.bench.side_by_side import describe_device
+from branchify.bench.workloads import Task, inference, random_images, throughput_batch, training_step
 
 SECONDS = 6
 ALTERNATIVES = ["source", "ensemble", "paper", "looped", "vmap", "packed"]

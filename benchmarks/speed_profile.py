@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from benchmarks import record
-from branchify.cost.timing import take_turns
+from branchify._utils.timing import take_turns
 from branchify.inference.kernels import Kernel, OneDnn, Scale
 from branchify.inference.layer import Layer
 from branchify.inference.merging import split_channels

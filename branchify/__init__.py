@@ -1,21 +1,23 @@
 """An ensemble's accuracy and calibration at the cost of one network. These names are the public interface."""
 
-from branchify import metrics, schedules, stacking
+from branchify import _moved, metrics, schedules, stacking
 from branchify.cost.audit import audit
 from branchify.cost.report import Report
-from branchify.deploy.files import load, save
-from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError
+from branchify.evaluation.evaluate import evaluate
+from branchify.evaluation.scoring import Evaluation
 from branchify.inference.export import export
 from branchify.inference.optimize import optimize
-from branchify.plan import Plan
-from branchify.rewrite.rules.custom import register_rule
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.loss import SelfDistillationLoss
+from branchify.nn.plan import Plan
+from branchify.rewrite.analyse.rules.custom import register_rule
 from branchify.rewrite.transform import transform
-from branchify.training.evaluate import evaluate
-from branchify.training.loss import SelfDistillationLoss
+from branchify.serialization.files import load, save
 from branchify.training.result import TrainingResult
-from branchify.training.scoring import Evaluation
 from branchify.training.train import train
+
+_moved.install()
 
 __all__ = [
     "BranchifyError",

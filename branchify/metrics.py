@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional as F
 
+from branchify._utils.checks import check_count
 from branchify.errors import BranchifyError, summarise
-from branchify.limits import check_count
 
 __all__ = [
     "accuracy",

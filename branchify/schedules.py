@@ -6,7 +6,7 @@ from math import cos, pi
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from branchify.limits import check_count
+from branchify._utils.checks import check_count
 
 __all__ = ["cifar", "imagenet"]
 

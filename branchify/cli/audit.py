@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from branchify._utils.checks import check_tolerance
 from branchify.cli import transform_flags as flags
 from branchify.cli.parsing import MODEL_HELP
 from branchify.cli.status import BAD_INPUT, CHECK_FAILED, print_error
@@ -16,10 +17,9 @@ from branchify.cost import render
 from branchify.cost.audit import audit as audit_models
 from branchify.cost.audit import audit_against_plan
 from branchify.cost.report import Report
-from branchify.ensemble import Ensemble
 from branchify.errors import BranchifyError
-from branchify.limits import check_tolerance
 from branchify.models.spec import build_for_counting, build_for_timing, expand
+from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.transform import transform
 
 

@@ -13,18 +13,17 @@ from rich.console import Console
 from rich.table import Column, Table
 from torch import nn
 
+from branchify._utils.checks import MAX_BATCH, check_choice, check_count, check_number
+from branchify._utils.introspect import format_size
+from branchify.bench.side_by_side import Measurement, describe_device, measure
+from branchify.bench.workloads import throughput_batch
 from branchify.cli import transform_flags as flags
 from branchify.cli.parsing import MODEL_HELP
-from branchify.cost.bench import Measurement, describe_device, measure
-from branchify.cost.speed import throughput_batch
 from branchify.errors import BranchifyError, summarise
 from branchify.inference.capture import has_members, input_size_of
-from branchify.introspect import format_size
-from branchify.limits import check_choice, check_count, check_number
-from branchify.mixture import Stack
 from branchify.models.spec import build_for_timing
+from branchify.nn.stack import Stack
 from branchify.rewrite.transform import transform
-from branchify.training.recipe import MAX_BATCH
 from branchify.training.run_folder import RunFolder, model_file_of
 
 DTYPES = ("float32", "float16", "bfloat16")

@@ -11,9 +11,9 @@ import typer
 from branchify.cli.parsing import DATA_HELP
 from branchify.cli.scores import print_scores
 from branchify.errors import BranchifyError
+from branchify.evaluation import exports
+from branchify.evaluation.evaluate import evaluate as run_evaluation
 from branchify.models.spec import build_for_counting
-from branchify.training import exports
-from branchify.training.evaluate import evaluate as run_evaluation
 from branchify.training.run_folder import RunFolder
 
 
@@ -37,7 +37,8 @@ def evaluate(
     _check_output(reliability, exports.PLOT_SUFFIXES)
     _check_output(diversity, exports.PLOT_SUFFIXES)
     if diversity:
-        exports.draw_diversity(RunFolder(run if run.is_dir() else run.parent), diversity)
+        folder = RunFolder(run if run.is_dir() else run.parent)
+        exports.draw_diversity(folder.read_checkpoint().history, diversity)
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
         evaluation = run_evaluation(run, data, split=split, batch_size=batch_size, model=source)  # type: ignore[arg-type]

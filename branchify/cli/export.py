@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
+from branchify._utils.introspect import format_size
 from branchify.cli.parsing import numbers
-from branchify.deploy.files import load
 from branchify.inference.capture import input_size_of
 from branchify.inference.export import check_destination
 from branchify.inference.export import export as export_model
-from branchify.introspect import format_size
 from branchify.models.spec import build_for_counting
-from branchify.training.run_folder import model_file_of
+from branchify.serialization.files import load
+from branchify.serialization.run_files import model_file_of
 
 
 def export(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from branchify.training.scoring import Evaluation
+from branchify.evaluation.scoring import Evaluation
 
 _LABELS = {
     "accuracy": "Accuracy",

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from branchify._utils.checks import MAX_CLASSES, check_count
 from branchify.cli.parsing import numbers, option
 from branchify.errors import BranchifyError
-from branchify.limits import MAX_CLASSES, check_count
 from branchify.rewrite.options import check_options
 
 transform_option = partial(option, "Transform")

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
 
+from branchify._utils.checks import InputSize, check_input_size, check_tolerance
+from branchify._utils.introspect import default_input_size, first_weight, unwrap
 from branchify.cost.count import Count, count
-from branchify.cost.report import Comparison, Report, Row
-from branchify.ensemble import Ensemble
-from branchify.introspect import default_input_size, first_weight, unwrap
-from branchify.limits import InputSize, check_input_size, check_tolerance
-from branchify.plan import Cost, Plan
+from branchify.cost.report import CostPair, Report, Row
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.plan import Cost, Plan
 
 UNSTAGED = "other"
 
@@ -54,9 +54,9 @@ def _report(
     plan = ensemble.plan if isinstance(ensemble, Ensemble) else None
     value_size = first_weight(ensemble).element_size()
     return Report(
-        params=Comparison(source.total.params, built.total.params),
-        macs=Comparison(source.total.macs, built.total.macs),
-        activation_bytes=Comparison(
+        params=CostPair(source.total.params, built.total.params),
+        macs=CostPair(source.total.macs, built.total.macs),
+        activation_bytes=CostPair(
             source.total.activations * source_value_size, built.total.activations * value_size
         ),
         input_size=size,

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from branchify._utils.checks import InputSize
+from branchify._utils.dry_run import CallStack, RunFailed, dry_run
+from branchify._utils.introspect import format_size
 from branchify.errors import BranchifyError
-from branchify.introspect import format_size
-from branchify.limits import InputSize
-from branchify.plan import Cost
-from branchify.rehearsal import CallStack, RunFailed, rehearse
+from branchify.nn.plan import Cost
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ class Count:
 
 def count(model: nn.Module, input_size: InputSize, role: str) -> Count:
     try:
-        macs, torch_macs, operations = rehearse(model, input_size, _count_operations)
+        macs, torch_macs, operations = dry_run(model, input_size, _count_operations)
     except RunFailed as failure:
         raise BranchifyError(
             f"The {role} does not run at input size {format_size(input_size)}: {failure}. "

@@ -15,8 +15,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from branchify.introspect import format_size
-from branchify.plan import Cost, describe_deviations, describe_groups, describe_widths
+from branchify._utils.introspect import format_size
+from branchify.nn.plan import Cost, describe_deviations, describe_groups, describe_widths
 
 if TYPE_CHECKING:
     from branchify.cost.report import Report, Row

@@ -5,13 +5,13 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from branchify._utils.checks import InputSize
 from branchify.cost import render
-from branchify.limits import InputSize
-from branchify.plan import Cost, LayerPlan, Plan
+from branchify.nn.plan import Cost, LayerPlan, Plan
 
 
 @dataclass(frozen=True)
-class Comparison:
+class CostPair:
     original: int
     ensemble: int
 
@@ -34,9 +34,9 @@ class Row:
 class Report:
     """Two models' costs for one image. `rows` is empty unless the second one is an Ensemble."""
 
-    params: Comparison
-    macs: Comparison
-    activation_bytes: Comparison
+    params: CostPair
+    macs: CostPair
+    activation_bytes: CostPair
     input_size: InputSize
     tolerance: float
     plan: Plan | None

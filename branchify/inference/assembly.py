@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from branchify.cost.timing import fastest
+from branchify._utils.timing import fastest
 from branchify.inference import merging
 from branchify.inference.cuda import Replayed
 from branchify.inference.kernels import Kernel, Tuner, usual_kernel

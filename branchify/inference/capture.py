@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from branchify.ensemble import Ensemble
+from branchify._utils.checks import InputSize, check_input_size
+from branchify._utils.introspect import default_input_size
 from branchify.errors import BranchifyError, summarise
-from branchify.introspect import default_input_size
-from branchify.limits import InputSize, check_input_size
-from branchify.mixture import Stack, logits_of, mix
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.info import ModelInfo
+from branchify.nn.stack import Stack, logits_of, mix
 
 _PROBED = (*range(4, 66), 129, 257)
 
@@ -25,14 +26,14 @@ def has_members(model: nn.Module) -> bool:
 
 def input_size_of(model: nn.Module) -> InputSize:
     """The size that a model was trained at, else planned for, else configured with."""
-    if "input_size" in getattr(model, "preprocessing", {}):
-        return check_input_size(vars(model)["preprocessing"]["input_size"])
+    if preprocessing := ModelInfo.of(model).preprocessing:
+        return check_input_size(preprocessing.input_size)
     if isinstance(model, Stack):
         return input_size_of(model.members[0])
     return model.plan.input_size if isinstance(model, Ensemble) else default_input_size(model)
 
 
-class Outputs(nn.Module):
+class TupleOutputs(nn.Module):
     """Gives the logits, or with `members` those and the members' logits from the same pass."""
 
     def __init__(self, model: nn.Module, members: bool) -> None:
@@ -54,7 +55,7 @@ def batch_of(example: Tensor, size: int) -> Tensor:
     return example[torch.arange(size) % len(example)].contiguous()
 
 
-def capture(model: Outputs, example: Tensor) -> ExportedProgram:
+def capture(model: TupleOutputs, example: Tensor) -> ExportedProgram:
     try:
         # From a batch of one, torch.export would conclude that every batch is.
         with torch.no_grad(), quietly():

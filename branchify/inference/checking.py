@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from branchify._utils.introspect import private_copy
 from branchify.errors import BranchifyError, summarise
-from branchify.inference.capture import Outputs, batch_of
-from branchify.introspect import private_copy
+from branchify.inference.capture import TupleOutputs, batch_of
 
 Checks = list[tuple[Tensor, tuple[Tensor, ...]]]
 
 
 @torch.no_grad()
-def expected_outputs(model: Outputs, example: Tensor, noisy_sizes: Sequence[int] = (3,)) -> Checks:
+def expected_outputs(model: TupleOutputs, example: Tensor, noisy_sizes: Sequence[int] = (3,)) -> Checks:
     """For the example, one image and batches with noise, which keeps a blank example from hiding faults."""
     if not isinstance(example, Tensor) or example.ndim != 4 or not example.numel():
         found = f"shape {tuple(example.shape)}" if isinstance(example, Tensor) else type(example).__name__
@@ -43,7 +43,7 @@ def _with_noise(images: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def rounding_error(model: Outputs, checks: Checks) -> float:
+def rounding_error(model: TupleOutputs, checks: Checks) -> float:
     """How far the model is from its own copy in float64, or 0 if that does not run."""
     try:
         exact = private_copy(model).double()

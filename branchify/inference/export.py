@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from branchify.atomic import write_atomically
+from branchify._utils.atomic import write_atomically
+from branchify._utils.checks import InputSize, check_input_size, check_path
+from branchify._utils.introspect import private_copy, tensors_of
 from branchify.errors import BranchifyError, missing_extra, summarise
 from branchify.inference.capture import (
-    Outputs,
+    TupleOutputs,
     capture,
     doubtful_batches,
     has_members,
@@ -25,8 +27,7 @@ from branchify.inference.capture import (
 )
 from branchify.inference.checking import expected_outputs, require_close
 from branchify.inference.optimized import unoptimized
-from branchify.introspect import private_copy, tensors_of
-from branchify.limits import InputSize, check_input_size, check_path
+from branchify.nn.info import ModelInfo
 
 TOLERANCE = 1e-4
 MAX_ONNX_BYTES = 2_000_000_000  # what one protobuf holds
@@ -63,7 +64,7 @@ def export(
     size = input_size_of(source) if input_size is None else check_input_size(input_size)
     notes = _notes(source, size)
     with ordinary_modes(torch.device("cpu")):
-        outputs = Outputs(private_copy(source, "cpu").float(), members)
+        outputs = TupleOutputs(private_copy(source, "cpu").float(), members)
         example = torch.randn(1, *size, generator=torch.Generator().manual_seed(0))
         checks, program = expected_outputs(outputs, example), capture(outputs, example)
         if doubtful := doubtful_batches(program):
@@ -100,7 +101,8 @@ def check_destination(path: object) -> Path:
 
 
 def _notes(model: nn.Module, size: InputSize) -> dict[str, str]:
-    known = {name: getattr(model, name) for name in ("class_names", "preprocessing") if hasattr(model, name)}
+    info = ModelInfo.of(model).to_dict()
+    known = {name: info[name] for name in ("class_names", "preprocessing") if name in info}
     if "preprocessing" in known:
         known["preprocessing"] = known["preprocessing"] | {"input_size": size}
     return {name: json.dumps(value) for name, value in known.items()}

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from branchify.inference.layer import Activation, Layer
 from branchify.inference.network import Network, arguments, aten, shape_of
-from branchify.layers import GroupedLinear
+from branchify.nn.layers import GroupedLinear
 
 ACTIVATIONS = "relu relu6 hardtanh leaky_relu gelu silu hardswish hardsigmoid sigmoid tanh"
 _ACTIVATIONS = {getattr(aten, name).default: name for name in ACTIVATIONS.split()}

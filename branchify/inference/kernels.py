@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from branchify.cost.timing import fastest
+from branchify._utils.timing import fastest
 from branchify.inference.layer import Activation, Layer
 
 _MOST_GROUPS_TO_FILL = 4  # with more, a dense layer would do too much for nothing

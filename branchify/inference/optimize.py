@@ -1,6 +1,5 @@
 """`branchify.optimize`: run the passes in order, and check the result against the model."""
 
-import copy
 from dataclasses import replace
 from functools import partial
 
@@ -8,15 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from branchify._utils.introspect import first_weight, own_tensors, private_copy
 from branchify.errors import BranchifyError
 from branchify.inference import fusing
 from branchify.inference.assembly import assemble
-from branchify.inference.capture import Outputs, capture, doubtful_batches, has_members, ordinary_modes
+from branchify.inference.capture import TupleOutputs, capture, doubtful_batches, has_members, ordinary_modes
 from branchify.inference.checking import Checks, expected_outputs, require_close, rounding_error
 from branchify.inference.network import Network
 from branchify.inference.optimized import Optimized, unoptimized
-from branchify.introspect import first_weight, own_tensors, private_copy
-from branchify.stacking.norms import batch_norms
+from branchify.nn.info import ModelInfo
+from branchify.nn.norms import batch_norms
 
 # The largest error allowed, as a share of the largest output.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
@@ -43,7 +43,7 @@ def optimize(
     if dtype not in _TOLERANCES:
         raise BranchifyError(f"dtype must be one of {', '.join(map(str, _TOLERANCES))}; got {dtype!r}.")
     with ordinary_modes(first_weight(source).device):
-        reference = Outputs(private_copy(source), has_members(source))
+        reference = TupleOutputs(private_copy(source), has_members(source))
         checks = expected_outputs(reference, example)
         given = example.to(dtype) if example.is_floating_point() else example
         program = capture(_cast(private_copy(reference), dtype), given)
@@ -57,14 +57,12 @@ def optimize(
             _check(result, checks, tolerance)
         except BranchifyError:
             _check(result, checks, max(tolerance, _ROUNDING_FACTOR * rounding_error(reference, checks)))
-    described = ("num_classes", "class_names", "preprocessing", "pretrained_cfg", "plan")
-    vars(result).update(
-        {name: copy.deepcopy(vars(source)[name]) for name in described if name in vars(source)}
-    )
-    return result
+    if "plan" in vars(source):
+        vars(result)["plan"] = vars(source)["plan"]
+    return ModelInfo.of(source).attach_to(result)
 
 
-def _cast(model: Outputs, dtype: torch.dtype) -> Outputs:
+def _cast(model: TupleOutputs, dtype: torch.dtype) -> TupleOutputs:
     """BatchNorms stay in float32 until they are folded, since a variance can overflow a half."""
     norms = set(batch_norms(model))
     for module in model.modules():

@@ -6,9 +6,9 @@ from typing import NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.introspect import format_size, unwrap
 from branchify.errors import BranchifyError
 from branchify.inference.assembly import Forward
-from branchify.introspect import format_size, unwrap
 
 
 class Optimized(nn.Module):

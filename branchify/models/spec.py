@@ -15,9 +15,9 @@ import torch
 import torchvision
 from torch import nn
 
-from branchify.deploy.files import load
 from branchify.errors import BranchifyError, did_you_mean, summarise
 from branchify.models.paper import NETWORKS
+from branchify.serialization.files import load
 
 _CATALOGUES: dict[str, Callable[[], list[str]]] = {
     "timm": timm.list_models,

@@ -8,7 +8,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from branchify.introspect import own_tensors, private_copy
+from branchify._utils.introspect import own_tensors, private_copy
 
 
 def untrained_tensors(model: nn.Module) -> dict[str, tuple[nn.Module, Tensor]]:

@@ -7,13 +7,13 @@ from functools import partial
 
 from torch import nn
 
-from branchify.cost.speed import random_images, settled, throughput_batch
-from branchify.cost.timing import ratio, take_turns
-from branchify.ensemble import Ensemble
+from branchify._utils.introspect import first_weight
+from branchify._utils.timing import ratio, take_turns
+from branchify.bench.workloads import random_images, settled, throughput_batch
 from branchify.errors import BranchifyError
 from branchify.inference.optimize import optimize
-from branchify.introspect import first_weight
-from branchify.plan import Deviation
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.plan import Deviation
 
 LEAST_SHARE = 0.05
 MOST_TRIALS = 5

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from branchify.errors import BranchifyError
-from branchify.limits import (
+from branchify._utils.checks import (
     MAX_BRANCHES,
     MAX_GROUPS,
     InputSize,
@@ -14,6 +13,7 @@ from branchify.limits import (
     check_sequence,
     check_tolerance,
 )
+from branchify.errors import BranchifyError
 
 WIDTHS = ("parity", "paper", "latency")
 HEADS = ("mean", "linear", "attention")

@@ -1,6 +1,5 @@
 """The one call: check the arguments, run the phases in order, and check the result."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
@@ -8,21 +7,23 @@ from typing import Literal
 import torch
 from torch import nn
 
-from branchify.ensemble import Ensemble
+from branchify._utils.dry_run import RunFailed, dry_run
+from branchify._utils.introspect import default_input_size, first_weight, unwrap
 from branchify.errors import BranchifyError
-from branchify.heads import head_cost, make_head
-from branchify.introspect import default_input_size, first_weight, unwrap
-from branchify.rehearsal import RunFailed, rehearse
-from branchify.rewrite.build import Builder
-from branchify.rewrite.channels import Channels, analyse
-from branchify.rewrite.decide import decide
-from branchify.rewrite.inherit import Inheritance
-from branchify.rewrite.initialise import FreshWeights
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.heads import head_cost, make_head
+from branchify.nn.info import ModelInfo
+from branchify.rewrite.analyse.channels import Channels, analyse
+from branchify.rewrite.analyse.rules import is_leaf
+from branchify.rewrite.analyse.split import Split
+from branchify.rewrite.analyse.split import split as split_trace
+from branchify.rewrite.build.builder import Builder
+from branchify.rewrite.build.inherit import Inheritance
+from branchify.rewrite.build.initialise import FreshWeights
 from branchify.rewrite.latency import match_latency, require_real_weights
 from branchify.rewrite.options import Options, check_options
-from branchify.rewrite.split import Split
-from branchify.rewrite.split import split as split_trace
-from branchify.rewrite.trace import Trace, trace
+from branchify.rewrite.solve.decide import decide
+from branchify.rewrite.trace.graphs import Trace, trace
 
 
 def transform(
@@ -77,7 +78,7 @@ def transform(
 
 def _analysed(source: nn.Module, options: Options) -> Callable[[float], Ensemble]:
     """Makes the ensemble whose branches spend a given share of their budget."""
-    traced = trace(source, options.input_size or default_input_size(source))
+    traced = trace(source, options.input_size or default_input_size(source), is_leaf)
     split = split_trace(traced, options.split)
     return partial(_build, source, options, traced, split, analyse(traced, split))
 
@@ -102,9 +103,10 @@ def _build(
         traced.classes,
     )
     ensemble.training = ensemble.branches.training = source.training
-    for name in ("pretrained_cfg", "default_cfg"):
-        if hasattr(source, name):
-            setattr(ensemble, name, copy.deepcopy(getattr(source, name)))
+    info = ModelInfo.of(source).with_changes(
+        num_classes=traced.classes, input_size=decision.plan.input_size, calibration=None, libraries=None
+    )
+    info.attach_to(ensemble)
     _require_that_it_runs(ensemble)
     return ensemble
 
@@ -112,7 +114,7 @@ def _build(
 def _require_that_it_runs(ensemble: Ensemble) -> None:
     """A subclass of a known layer can hold a width where its rule does not look."""
     try:
-        rehearse(ensemble, ensemble.plan.input_size, lambda model, image: model(image))
+        dry_run(ensemble, ensemble.plan.input_size, lambda model, image: model(image))
     except RunFailed as failure:
         if isinstance(failure.__cause__, BranchifyError):
             # A guard objects, and only the batch size differs from the trace's.

@@ -1,11 +1,11 @@
 """Turn the checkpoints of any classifier into a better model. These names are the public interface."""
 
-from branchify.mixture import Stack
+from branchify.nn.norms import refresh_norms
+from branchify.nn.stack import Stack
 from branchify.stacking.collect import Collector, cyclic
 from branchify.stacking.combine import average, stack
 from branchify.stacking.compare import compare
 from branchify.stacking.comparison import Candidate, Comparison
-from branchify.stacking.norms import refresh_norms
 from branchify.stacking.outputs import Outputs, run
 from branchify.stacking.reading import recorded_losses
 from branchify.stacking.weighting import weights

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from branchify._utils.introspect import private_copy, unwrap
 from branchify.errors import BranchifyError
-from branchify.introspect import private_copy, unwrap
 from branchify.stacking.matching import Matcher, State, slots
 from branchify.stacking.reading import read
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR
 
-from branchify.atomic import write_atomically
+from branchify._utils.atomic import write_atomically
+from branchify._utils.checks import check_count, check_path
+from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError
-from branchify.introspect import unwrap
-from branchify.limits import check_count, check_path
 from branchify.stacking.reading import FORMAT_VERSION, SNAPSHOT_NOTE
 
 _FLOOR = 0.01  # of the highest rate

@@ -1,6 +1,5 @@
 """The two ways to combine checkpoints: mix their predictions, or average their weights."""
 
-import copy
 import warnings
 from collections.abc import Iterator
 from math import hypot
@@ -9,26 +8,19 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from branchify._utils.introspect import first_weight
 from branchify.errors import BranchifyError
-from branchify.introspect import first_weight
-from branchify.mixture import Stack
-from branchify.stacking.batches import Batches
+from branchify.nn.batches import Batches
+from branchify.nn.info import ModelInfo
+from branchify.nn.norms import refresh_norms
+from branchify.nn.stack import Stack
 from branchify.stacking.checkpoints import Checkpoint, Checkpoints, put
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.matching import State, slots
-from branchify.stacking.norms import refresh_norms
 from branchify.stacking.weighting import Numbers, normalised
 
 Shares = dict[Path, float]
 
-_DESCRIPTIONS = (
-    "num_classes",
-    "pretrained_cfg",
-    "default_cfg",
-    "class_names",
-    "preprocessing",
-    "held_out_from",
-)
 # The mean of two unrelated weight matrices keeps 0.71 of their norm.
 _LEAST_NORM_KEPT = 0.8
 
@@ -103,10 +95,7 @@ def build_stack(checkpoints: Checkpoints, shares: Shares) -> Stack:
     weights = normalised(list(members.values())).to(
         like.device, torch.promote_types(like.dtype, torch.float32)
     )
-    result = Stack(members, weights).eval()
-    described = vars(checkpoints.model)
-    vars(result).update({name: copy.deepcopy(described[name]) for name in _DESCRIPTIONS if name in described})
-    return result
+    return ModelInfo.of(checkpoints.model).attach_to(Stack(members, weights).eval())
 
 
 def build_average(

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from branchify import metrics
+from branchify._utils.checks import check_choice, check_count
 from branchify.errors import BranchifyError
-from branchify.limits import check_choice, check_count
-from branchify.stacking.batches import Batches, predict, repeatable
+from branchify.nn.batches import Batches, predict, repeatable
+from branchify.nn.norms import batch_norms
 from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.combine import build_average
 from branchify.stacking.comparison import Candidate, Comparison, Scores
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
 from branchify.stacking.matching import slots
-from branchify.stacking.norms import batch_norms
 from branchify.stacking.outputs import Outputs, run_checked
 from branchify.stacking.reading import common_loss, have_losses
 from branchify.stacking.weighting import RULE_BY_LABEL, normalised, pruned, weights

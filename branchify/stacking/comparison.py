@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from branchify.errors import BranchifyError
-from branchify.stacking.batches import Batches
+from branchify.nn.batches import Batches
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import build_average, build_stack
 from branchify.stacking.weighting import RULE_BY_LABEL

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from branchify._utils.checks import check_path, check_sequence
 from branchify.errors import BranchifyError
-from branchify.limits import check_path, check_sequence
+from branchify.serialization.run_files import SNAPSHOTS
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
-SNAPSHOTS = "snapshots"  # the folder in a run
 RESULT_NOTE = "branchify.stacked"  # marks what `branchify stack` wrote, which is not stacked again
 MAX_CHECKPOINTS = 10_000
 # What trainers save beside the weights.

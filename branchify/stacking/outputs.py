@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.checks import check_count
 from branchify.errors import BranchifyError
-from branchify.limits import check_count
-from branchify.stacking.batches import Batches, predict, repeatable
+from branchify.nn.batches import Batches, predict, repeatable
 from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
 from branchify.stacking.weighting import Numbers, normalised, pruned

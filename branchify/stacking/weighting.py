@@ -7,8 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from branchify._utils.checks import check_choice, check_number
 from branchify.errors import BranchifyError
-from branchify.limits import check_choice, check_number
 
 Rule = Literal["equal", "inverse_loss", "likelihood", "temperature"]
 RULES: tuple[Rule, ...] = get_args(Rule)

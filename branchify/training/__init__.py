@@ -1,1 +1,1 @@
-"""Training an ensemble: the loss for your own loop, and a whole loop for a folder of images."""
+"""Recipes, the training loop and the run folder."""

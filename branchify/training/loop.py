@@ -11,18 +11,19 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
 
-from branchify.ensemble import Ensemble
+from branchify.data.augment import Augment
+from branchify.data.images import Images
 from branchify.errors import BranchifyError
+from branchify.evaluation.scoring import predict, score
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.loss import SelfDistillationLoss
+from branchify.nn.preprocessing import Preprocessing
 from branchify.schedules import FACTORS
 from branchify.stacking.collect import Collector
-from branchify.training.augment import Augment
-from branchify.training.images import Images, Preprocessing
-from branchify.training.loss import SelfDistillationLoss
 from branchify.training.processes import on_first_process
 from branchify.training.progress import Progress
 from branchify.training.recipe import Recipe
-from branchify.training.run_folder import Checkpoint, History, RunFolder
-from branchify.training.scoring import predict, score
+from branchify.training.run_folder import History, ResumeState, RunFolder
 from branchify.training.snapshots import Cycles
 
 # Reading the loss makes the CPU wait for the GPU.
@@ -30,7 +31,7 @@ _STEPS_BETWEEN_CHECKS = 20
 
 
 @dataclass(frozen=True)
-class Task:
+class Course:
     """What the ensemble and the plain model have in common."""
 
     train: Images
@@ -45,17 +46,17 @@ class Task:
 
 
 class Trainer:
-    def __init__(self, fabric: Fabric, model: Ensemble, task: Task, folder: RunFolder) -> None:
-        self.fabric, self.model, self.task, self.folder = fabric, model, task, folder
-        recipe = task.recipe
-        self.layout = _fastest_layout(model, task.preprocessing)
+    def __init__(self, fabric: Fabric, model: Ensemble, course: Course, folder: RunFolder) -> None:
+        self.fabric, self.model, self.course, self.folder = fabric, model, course, folder
+        recipe = course.recipe
+        self.layout = _fastest_layout(model, course.preprocessing)
         model.to(fabric.device, memory_format=self.layout)  # type: ignore[call-overload]
         self.wrapped, self.optimizer = fabric.setup(model, _optimizer(model, recipe))
-        self.teacher = None if task.teacher is None else task.teacher.to(fabric.device)
+        self.teacher = None if course.teacher is None else course.teacher.to(fabric.device)
         self.base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.loss = SelfDistillationLoss(recipe.temperature, label_smoothing=recipe.label_smoothing)
-        self.augment = Augment(recipe, task.preprocessing, task.classes)
-        self.batch_size, self.steps = recipe.batches(len(task.train))
+        self.augment = Augment(recipe, course.preprocessing, course.classes)
+        self.batch_size, self.steps = recipe.batches(len(course.train))
         self.collector: Collector | None = None
 
     def fit(self, title: str) -> Tensor:
@@ -63,12 +64,12 @@ class Trainer:
 
         If the folder has a checkpoint, the model must be the one loaded from it.
         """
-        checkpoint, epochs = self.folder.read_checkpoint(), self.task.recipe.epochs
+        checkpoint, epochs = self.folder.read_checkpoint(), self.course.recipe.epochs
         history = checkpoint.history
         if not history:
             on_first_process(self.fabric, self.folder.clear_snapshots)
-        if self.task.cycles:
-            self.collector = self.task.cycles.collector(
+        if self.course.cycles:
+            self.collector = self.course.cycles.collector(
                 self.model, self.folder.snapshots, self._validation_nll
             )
         if history:
@@ -86,10 +87,10 @@ class Trainer:
                     "lr": self.optimizer.param_groups[-1]["lr"],
                     "seconds": round(time.perf_counter() - start, 2),
                 }
-                if (epoch + 1) % self.task.validate_every == 0 or epoch + 1 == epochs:
+                if (epoch + 1) % self.course.validate_every == 0 or epoch + 1 == epochs:
                     members = self._validate()
                     self._require_finite(members.sum(), epoch, "validation output")
-                    row |= score(members, self.task.val.labels)
+                    row |= score(members, self.course.val.labels)
                 history.append(row)
                 on_first_process(self.fabric, partial(self._write_checkpoint, history))
                 progress.end_epoch(row)
@@ -104,16 +105,16 @@ class Trainer:
             return None if self.teacher is None else self.teacher(images.contiguous())
 
     def _train_epoch(self, epoch: int, progress: Progress) -> float:
-        fabric, recipe, cycles = self.fabric, self.task.recipe, self.task.cycles
+        fabric, recipe, cycles = self.fabric, self.course.recipe, self.course.cycles
         order = torch.randperm(
-            len(self.task.train), generator=torch.Generator().manual_seed(self._seed(epoch))
+            len(self.course.train), generator=torch.Generator().manual_seed(self._seed(epoch))
         )
         batches = order[: self.steps * self.batch_size].view(self.steps, -1)
         own_batches = list(batches[:, fabric.global_rank :: fabric.world_size])
         torch.manual_seed(self._seed(epoch, 1 + fabric.global_rank))
         self.wrapped.train()
         total = torch.zeros((), device=fabric.device)
-        for step, batch in enumerate(self.task.train.batches(own_batches)):
+        for step, batch in enumerate(self.course.train.batches(own_batches)):
             index = epoch * self.steps + step
             done = index / (recipe.epochs * self.steps)
             for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
@@ -138,7 +139,7 @@ class Trainer:
         return mean
 
     def _seed(self, *keys: int) -> int:
-        return int(np.random.SeedSequence(self.task.seed, spawn_key=keys).generate_state(1)[0])
+        return int(np.random.SeedSequence(self.course.seed, spawn_key=keys).generate_state(1)[0])
 
     def _require_finite(self, value: Tensor, epoch: int, what: str) -> float:
         """The mean over all processes, so that all of them stop together."""
@@ -151,17 +152,21 @@ class Trainer:
         return mean
 
     def _validate(self) -> Tensor:
-        fabric, task = self.fabric, self.task
+        fabric, course = self.fabric, self.course
         self.wrapped.eval()
         if fabric.world_size > 1:
             for buffer in self.model.buffers():
                 torch.distributed.broadcast(buffer, 0)
-        batches = list(torch.arange(len(task.val)).split(max(self.batch_size // fabric.world_size, 1)))
+        batches = list(torch.arange(len(course.val)).split(max(self.batch_size // fabric.world_size, 1)))
         # Not through DDP, nor Fabric's all_gather: both need every process to have the same number of images.
         own_batches = batches[fabric.global_rank :: fabric.world_size]
         with fabric.autocast():
             own = predict(
-                partial(self._members, self.model), task.val, own_batches, task.preprocessing, fabric.device
+                partial(self._members, self.model),
+                course.val,
+                own_batches,
+                course.preprocessing,
+                fabric.device,
             )
         shares = [own] * fabric.world_size
         if fabric.world_size > 1:
@@ -169,13 +174,13 @@ class Trainer:
         return torch.cat([shares[i % len(shares)][i // len(shares)] for i in range(len(batches))], dim=1)
 
     def _validation_nll(self) -> float:
-        return float(nn.functional.cross_entropy(self._validate().mean(0), self.task.val.labels))
+        return float(nn.functional.cross_entropy(self._validate().mean(0), self.course.val.labels))
 
     def _write_checkpoint(self, history: History) -> None:
         precision = self.fabric.strategy.precision.state_dict()
         collector = self.collector.state_dict() if self.collector else {}
         self.folder.write_checkpoint(
-            self.model, Checkpoint(history, self._optimizer_state(), precision, collector)
+            self.model, ResumeState(history, self._optimizer_state(), precision, collector)
         )
 
     def _optimizer_state(self) -> dict[str, Tensor]:
@@ -185,7 +190,7 @@ class Trainer:
             for name, tensor in state.items()
         }
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, checkpoint: ResumeState) -> None:
         optimizer = self.optimizer.state_dict()
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         for key, tensor in checkpoint.optimizer.items():

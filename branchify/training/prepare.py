@@ -3,21 +3,24 @@
 import hashlib
 from functools import partial
 from statistics import median_high
+from typing import Any
 
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
-from branchify.deploy.files import to_bytes
-from branchify.ensemble import Ensemble
+from branchify._utils.checks import InputSize
+from branchify._utils.dry_run import RunFailed, dry_run
+from branchify._utils.introspect import default_input_size, private_copy, unwrap
+from branchify.data.datasets import LabelledData, Sample
+from branchify.data.images import Images, open_image
 from branchify.errors import BranchifyError
-from branchify.introspect import default_input_size, private_copy, unwrap
-from branchify.limits import InputSize
 from branchify.models.spec import build_for_training
-from branchify.rehearsal import RunFailed, rehearse
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.info import ModelInfo
+from branchify.nn.preprocessing import Preprocessing
 from branchify.rewrite.transform import transform
-from branchify.training.datasets import LabelledData, Sample
-from branchify.training.images import Images, Preprocessing, open_image
+from branchify.serialization.files import to_bytes
 
 SMALL_SIDE = 128
 _SURVEYED = 512
@@ -45,7 +48,7 @@ def shapes_fingerprint(model: nn.Module) -> str:
 
 def checked_teacher(teacher: nn.Module, dataset: LabelledData, size: InputSize) -> nn.Module:
     try:
-        shape = rehearse(unwrap(teacher), size, lambda model, image: model(image).shape)
+        shape = dry_run(unwrap(teacher), size, lambda model, image: model(image).shape)
     except RunFailed as failure:
         raise BranchifyError(f"The teacher does not run on the student's inputs: {failure}.") from failure
     if shape != (1, len(dataset.classes)):
@@ -109,12 +112,25 @@ def labelled_copy(model: Ensemble, dataset: LabelledData, preprocessing: Preproc
             f"Build it with num_classes={len(dataset.classes)}."
         )
     model = private_copy(model, "cpu").float()
-    model.class_names, model.preprocessing = list(dataset.classes), dict(vars(preprocessing))
-    model.held_out_from = dataset.fingerprint if dataset.was_divided else None
-    # timm's own tools read these.
-    for name in ("pretrained_cfg", "default_cfg"):
-        if isinstance(config := vars(model).get(name), dict):
-            kept = {key: value for key, value in config.items() if not key.startswith("test_")}
-            setattr(model, name, kept | vars(preprocessing) | {"num_classes": len(dataset.classes)})
+    info, classes = ModelInfo.of(model), len(dataset.classes)
+    info.with_changes(
+        class_names=dataset.classes,
+        preprocessing=preprocessing,
+        held_out_from=dataset.fingerprint if dataset.was_divided else None,
+        pretrained_cfg=_timm_config(info.pretrained_cfg, preprocessing, classes),
+        default_cfg=_timm_config(info.default_cfg, preprocessing, classes),
+    ).attach_to(model)
     to_bytes(model)  # a model that cannot be saved is refused now, not after an epoch
     return model
+
+
+def _timm_config(
+    config: dict[str, Any] | None, preprocessing: Preprocessing, classes: int
+) -> dict[str, Any] | None:
+    """timm's own tools read this, so it must describe the model as it is now."""
+    if config is None:
+        return None
+    kept = {key: value for key, value in config.items() if not key.startswith("test_")}
+    return (
+        kept | preprocessing.timm_arguments() | {"crop_mode": preprocessing.crop_mode, "num_classes": classes}
+    )

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from branchify._utils.checks import check_choice, check_count
 from branchify.errors import BranchifyError, missing_extra
-from branchify.limits import check_choice, check_count
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric

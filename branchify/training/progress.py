@@ -8,9 +8,9 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from branchify.introspect import format_size
-from branchify.limits import InputSize
-from branchify.training.datasets import LabelledData
+from branchify._utils.checks import InputSize
+from branchify._utils.introspect import format_size
+from branchify.data.datasets import LabelledData
 
 
 def announce(dataset: LabelledData, size: InputSize, preset: str) -> None:

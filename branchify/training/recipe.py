@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from branchify.limits import check_choice, check_count, check_number
+from branchify._utils.checks import MAX_BATCH, check_choice, check_count, check_number
 
 MAX_EPOCHS = 100_000
-MAX_BATCH = 65_536
 MIXES = ("none", "cutmix", "mixup", "both")
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import comb
 
-from branchify.ensemble import Ensemble
-from branchify.training.scoring import Evaluation
+from branchify.evaluation.scoring import Evaluation
+from branchify.nn.ensemble import Ensemble
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,28 +5,23 @@ import io
 import json
 import shutil
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from branchify.atomic import DRAFT_PREFIX, write_atomically
-from branchify.deploy.files import to_bytes
+from branchify._utils.atomic import DRAFT_PREFIX, write_atomically
 from branchify.errors import BranchifyError, summarise
-from branchify.limits import check_path
+from branchify.serialization.files import to_bytes
+from branchify.serialization.run_files import FORMAT_VERSION, History, RunFiles
 from branchify.stacking.collect import PATTERN
-from branchify.stacking.listing import SNAPSHOTS
 
-FORMAT_VERSION = 1
 PLAIN = "plain"  # the folder of the run that --compare adds
 _OPTIMIZER = "optimizer."
 
-History = list[dict[str, float | None]]
-
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ResumeState:
     """What resuming needs beside the model, after `len(history)` epochs."""
 
     history: History = field(default_factory=list)
@@ -35,16 +30,7 @@ class Checkpoint:
     collector: dict[str, Any] = field(default_factory=dict)
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.settings_file = path / "run.json"
-        self.checkpoint_file = path / "checkpoint.safetensors"
-        self.metrics_file = path / "metrics.csv"
-        self.model_file = path / "model.safetensors"
-        self.stack_file = path / "stack.safetensors"
-        self.snapshots = path / SNAPSHOTS
-
+class RunFolder(RunFiles):
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         """Changes nothing, so it can come before the slow steps."""
         if resume and overwrite:
@@ -101,23 +87,7 @@ class RunFolder:
         for file in self.snapshots.glob(PATTERN):
             file.unlink()
 
-    def read_settings(self) -> dict[str, Any]:
-        try:
-            settings: dict[str, Any] = json.loads(self.settings_file.read_bytes())
-            version = settings["format_version"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise BranchifyError(
-                f"{self.settings_file} is not the settings of a run ({summarise(error)}). "
-                "Give a folder that branchify train made, or a new one to train into."
-            ) from error
-        if version != FORMAT_VERSION:
-            raise BranchifyError(
-                f"{self.path} has format version {version!r}, and this branchify reads version "
-                f"{FORMAT_VERSION}. Update your clone of branchify and install it again."
-            )
-        return settings
-
-    def write_checkpoint(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+    def write_checkpoint(self, model: nn.Module, checkpoint: ResumeState) -> None:
         """It is a saved model too, so that resuming does not depend on what `transform` would build today."""
         notes = {
             name: json.dumps(getattr(checkpoint, name)) for name in ("history", "precision", "collector")
@@ -126,16 +96,16 @@ class RunFolder:
         write_atomically(self.checkpoint_file, to_bytes(model, tensors, notes))
         self.write_metrics(checkpoint.history)
 
-    def read_checkpoint(self) -> Checkpoint:
+    def read_checkpoint(self) -> ResumeState:
         if not self.checkpoint_file.exists():
-            return Checkpoint()
+            return ResumeState()
         try:
             with safe_open(self.checkpoint_file, framework="pt") as file:
                 history, precision = (json.loads(file.metadata()[key]) for key in ("history", "precision"))
                 collector = json.loads(file.metadata().get("collector", "{}"))
                 keys = (key for key in file.offset_keys() if key.startswith(_OPTIMIZER))
                 tensors = {key.removeprefix(_OPTIMIZER): file.get_tensor(key).clone() for key in keys}
-            return Checkpoint(history, tensors, precision, collector)
+            return ResumeState(history, tensors, precision, collector)
         except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise BranchifyError(
                 f"{self.checkpoint_file} is damaged ({summarise(error)}). Restore it, or start a new run."
@@ -147,20 +117,3 @@ class RunFolder:
         writer.writeheader()
         writer.writerows(history)
         write_atomically(self.metrics_file, text.getvalue().encode())
-
-
-def model_file_of(run: object) -> Path:
-    """`run` is a run's folder, or a model file itself."""
-    path = check_path(run)
-    if not path.exists():
-        raise BranchifyError(f"{path} does not exist. Give a saved model, or the folder that train wrote to.")
-    if not path.is_dir():
-        return path
-    folder = RunFolder(path)
-    folder.read_settings()
-    if not folder.model_file.exists():
-        raise BranchifyError(
-            f"The run in {path} has not finished. Repeat its command with --resume, "
-            f"or give {folder.checkpoint_file.name} in it."
-        )
-    return folder.model_file

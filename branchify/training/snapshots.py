@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
+from branchify._utils.checks import check_count
 from branchify.errors import BranchifyError
-from branchify.limits import check_count
 from branchify.stacking.collect import Collector, check_positions, cyclic_factor
 from branchify.stacking.listing import MAX_CHECKPOINTS
 

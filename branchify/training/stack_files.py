@@ -9,17 +9,16 @@ import torch
 from torch import nn
 
 from branchify import stacking
-from branchify.atomic import write_atomically
-from branchify.deploy.files import to_bytes
+from branchify._utils.atomic import write_atomically
+from branchify._utils.checks import MAX_BATCH, check_choice, check_count
 from branchify.errors import BranchifyError
-from branchify.limits import check_choice, check_count
+from branchify.serialization.files import to_bytes
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.comparison import check_name
 from branchify.stacking.listing import RESULT_NOTE, is_result, list_files, training_order
 from branchify.stacking.reading import common_loss, have_losses
 from branchify.stacking.weighting import RULE_BY_LABEL
 from branchify.training import stack_inputs as inputs
-from branchify.training.recipe import MAX_BATCH
 from branchify.training.run_folder import RunFolder
 
 

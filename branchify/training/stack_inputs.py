@@ -11,20 +11,21 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.utils import natural_key
 from torch import Tensor, nn
 
-from branchify.deploy.files import load
+from branchify._utils.checks import check_input_size
+from branchify._utils.dry_run import RunFailed, dry_run
+from branchify._utils.introspect import default_input_size
+from branchify.data.datasets import BUILT_IN, LabelledData, Sample, open_dataset
+from branchify.data.folders import UNSPLIT
+from branchify.data.images import Images
 from branchify.errors import BranchifyError
-from branchify.introspect import default_input_size
-from branchify.limits import check_input_size
-from branchify.mixture import logits_of
+from branchify.evaluation.evaluate import as_it_was_divided, in_our_spelling
 from branchify.models.spec import build_for_training, is_library_name
-from branchify.rehearsal import RunFailed, rehearse
-from branchify.stacking.listing import SNAPSHOTS
+from branchify.nn.preprocessing import Preprocessing
+from branchify.nn.stack import logits_of
+from branchify.serialization.files import load
+from branchify.serialization.run_files import SNAPSHOTS
 from branchify.stacking.matching import Matcher
 from branchify.stacking.reading import read
-from branchify.training.datasets import BUILT_IN, LabelledData, Sample, open_dataset
-from branchify.training.evaluate import as_it_was_divided, in_our_spelling
-from branchify.training.folders import UNSPLIT
-from branchify.training.images import Images, Preprocessing
 from branchify.training.run_folder import RunFolder
 
 _TRAINING_IMAGES = 2048  # enough for norms' statistics, and for losses to a few percent
@@ -140,9 +141,7 @@ def _class_names(
     model: nn.Module, dataset: LabelledData, preprocessing: Preprocessing, order: str | None
 ) -> list[str]:
     try:
-        outputs = rehearse(
-            model, preprocessing.input_size, lambda net, image: logits_of(net(image)).shape[-1]
-        )
+        outputs = dry_run(model, preprocessing.input_size, lambda net, image: logits_of(net(image)).shape[-1])
     except RunFailed as failure:
         raise BranchifyError(
             f"The model does not run at that size ({failure}). Pass --input-size."

@@ -10,15 +10,16 @@ from typing import Literal, cast
 import torch
 from torch import nn
 
-from branchify.deploy.files import load, save
-from branchify.ensemble import Ensemble
+from branchify._utils.checks import check_count, check_path
+from branchify._utils.introspect import unwrap
+from branchify.data.datasets import locate, open_dataset
+from branchify.data.images import Images
 from branchify.errors import BranchifyError
-from branchify.introspect import unwrap
-from branchify.limits import check_count, check_path
+from branchify.evaluation.scoring import Evaluation
+from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.options import check_options
 from branchify.rewrite.transform import transform
-from branchify.training.datasets import locate, open_dataset
-from branchify.training.images import Images
+from branchify.serialization.files import load, save
 from branchify.training.prepare import (
     SMALL_SIDE,
     checked_teacher,
@@ -34,7 +35,6 @@ from branchify.training.progress import announce
 from branchify.training.recipe import MAX_EPOCHS, PRESETS, make_recipe
 from branchify.training.result import TrainingResult
 from branchify.training.run_folder import PLAIN, RunFolder
-from branchify.training.scoring import Evaluation
 from branchify.training.snapshots import plan_cycles
 
 
@@ -112,7 +112,7 @@ def train(
     check_count("validate_every", validate_every, MAX_EPOCHS)
     folder, fabric = RunFolder(check_path(out)), make_fabric(devices, nodes, precision)
     folder.check_usable(resume, overwrite)
-    from branchify.training.loop import Task, Trainer
+    from branchify.training.loop import Course, Trainer
 
     dataset = open_dataset(data).for_training()
     source = make_source(model, dataset, options.input_size, pretrained, seed)
@@ -137,7 +137,7 @@ def train(
     if compare:
         # One plain branch is the source with every benefit that the ensemble has, such as rescaled weights.
         jobs.append(job("plain", folder.path / PLAIN, (1,), "inherit" if pretrained else init))
-    task = Task(
+    course = Course(
         Images(dataset.splits["train"], dataset.classes, preprocessing.uncropped(), reused=True),
         Images(dataset.splits[dataset.held_out], dataset.classes, preprocessing, reused=True),
         len(dataset.classes),
@@ -172,10 +172,10 @@ def train(
         if current.folder.checkpoint_file.exists():
             current.network = cast(Ensemble, load(current.folder.checkpoint_file, source))
         with own_random_state(fabric.device):
-            members = Trainer(fabric, current.network, task, current.folder).fit(current.title)
+            members = Trainer(fabric, current.network, course, current.folder).fit(current.title)
         current.network.to("cpu", memory_format=torch.contiguous_format).eval().zero_grad()  # type: ignore[call-overload]
         on_first_process(fabric, partial(save, current.network, current.folder.model_file))
-        evaluations.append(Evaluation(dataset.held_out, dataset.classes, names, task.val.labels, members))
+        evaluations.append(Evaluation(dataset.held_out, dataset.classes, names, course.val.labels, members))
     return TrainingResult(
         jobs[0].network, evaluations[0], evaluations[1] if compare else None, fabric.is_global_zero
     )

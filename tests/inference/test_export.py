@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import branchify
 from branchify import BranchifyError
-from branchify.mixture import Stack
+from branchify.nn.stack import Stack
 from tests.support import SMALL, Apply, conv_block, randomise_scales, small_net
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import branchify
 from branchify import BranchifyError
-from branchify.mixture import Stack
+from branchify.nn.stack import Stack
 from tests.support import SMALL, Apply, conv_block, randomise_scales, same_weights, small_net
 
 

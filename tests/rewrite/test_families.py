@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 import branchify
 from benchmarks import catalogue
 from benchmarks.zoo import smallest_of_each_family
-from branchify.introspect import private_copy
+from branchify._utils.introspect import private_copy
 from tests.support import (
     assert_every_parameter_gets_a_gradient,
     assert_survives_saving,

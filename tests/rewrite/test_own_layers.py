@@ -6,7 +6,7 @@ from torch import nn
 
 import branchify
 from branchify import BranchifyError, register_rule
-from branchify.rewrite.rules import registry
+from branchify.rewrite.analyse.rules import registry
 from tests.support import (
     SMALL,
     Apply,

@@ -5,7 +5,17 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from branchify.rewrite.widths import cut, divide, equal_part, fix, join, new_width, size_of, spaces_in, tie
+from branchify.rewrite.analyse.widths import (
+    cut,
+    divide,
+    equal_part,
+    fix,
+    join,
+    new_width,
+    size_of,
+    spaces_in,
+    tie,
+)
 
 
 @st.composite

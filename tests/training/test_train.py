@@ -14,8 +14,9 @@ from torch import nn
 import branchify
 from benchmarks import record, table1
 from branchify import BranchifyError, Evaluation, TrainingResult, stacking
+from branchify.data import images
 from branchify.models.spec import build_for_training
-from branchify.training import images, run_folder
+from branchify.training import run_folder
 from branchify.training.loop import Trainer
 from tests.support import Apply, same_weights, small_net
 from tests.training.support import FACTORY, make_folder, tiny_net, train
@@ -51,7 +52,7 @@ def test_steps_are_those_of_a_loop_written_by_hand(data, tmp_path, monkeypatch):
         seen.append((pixels / 255, labels))
         return seen[-1]
 
-    monkeypatch.setattr("branchify.training.augment.Augment.__call__", keep)
+    monkeypatch.setattr("branchify.data.augment.Augment.__call__", keep)
     source = tiny_net()
     trained = train(data, tmp_path, source, epochs=2, label_smoothing=0.1).model
     model = branchify.transform(source, input_size=(3, 16, 16), seed=0)

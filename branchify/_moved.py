@@ -1,0 +1,84 @@
+"""Import paths of earlier releases, which programs and pickles still name. Each leads to today's module."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MODULES = {
+    "deploy": "serialization",
+    "atomic": "_utils.atomic",
+    "cost.bench": "bench.side_by_side",
+    "cost.speed": "bench.workloads",
+    "cost.timing": "_utils.timing",
+    "deploy.files": "serialization.files",
+    "deploy.modules": "serialization.modules",
+    "deploy.names": "serialization.names",
+    "deploy.values": "serialization.values",
+    "ensemble": "nn.ensemble",
+    "heads": "nn.heads",
+    "introspect": "_utils.introspect",
+    "layers": "nn.layers",
+    "limits": "_utils.checks",
+    "meta_kernels": "_utils.meta_kernels",
+    "mixture": "nn.stack",
+    "operations": "nn.operations",
+    "plan": "nn.plan",
+    "rehearsal": "_utils.dry_run",
+    "rewrite.channels": "rewrite.analyse.channels",
+    "rewrite.classifier": "rewrite.trace.classifier",
+    "rewrite.cost_model": "rewrite.solve.cost_model",
+    "rewrite.decide": "rewrite.solve.decide",
+    "rewrite.deviations": "rewrite.solve.deviations",
+    "rewrite.emit": "rewrite.build.emit",
+    "rewrite.facts": "rewrite.trace.node_facts",
+    "rewrite.fidelity": "rewrite.trace.fidelity",
+    "rewrite.grouping": "rewrite.solve.grouping",
+    "rewrite.inherit": "rewrite.build.inherit",
+    "rewrite.initialise": "rewrite.build.initialise",
+    "rewrite.proxy": "rewrite.trace.proxy",
+    "rewrite.rules": "rewrite.analyse.rules",
+    "rewrite.rules.custom": "rewrite.analyse.rules.custom",
+    "rewrite.rules.functional": "rewrite.analyse.rules.functional",
+    "rewrite.rules.layers": "rewrite.analyse.rules.layers",
+    "rewrite.rules.pointwise": "rewrite.analyse.rules.pointwise",
+    "rewrite.rules.registry": "rewrite.analyse.rules.registry",
+    "rewrite.rules.shapes": "rewrite.analyse.rules.shapes",
+    "rewrite.search": "rewrite.solve.search",
+    "rewrite.split": "rewrite.analyse.split",
+    "rewrite.stages": "rewrite.analyse.stages",
+    "rewrite.tracer": "rewrite.trace.tracer",
+    "rewrite.whole_modules": "rewrite.analyse.whole_modules",
+    "rewrite.widths": "rewrite.analyse.widths",
+    "stacking.batches": "nn.batches",
+    "stacking.norms": "nn.norms",
+    "subnet": "nn.subnet",
+    "training.augment": "data.augment",
+    "training.datasets": "data.datasets",
+    "training.evaluate": "evaluation.evaluate",
+    "training.exports": "evaluation.exports",
+    "training.folders": "data.folders",
+    "training.images": "data.images",
+    "training.loss": "nn.loss",
+    "training.scoring": "evaluation.scoring",
+}
+
+
+class _Aliases(MetaPathFinder, Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, old = fullname.partition(".")
+        return ModuleSpec(fullname, self) if package == "branchify" and old in MODULES else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The import system returns whatever a module leaves under its name.
+        old = module.__name__.removeprefix("branchify.")
+        sys.modules[module.__name__] = importlib.import_module(f"branchify.{MODULES[old]}")
+
+
+def install() -> None:
+    # First, or a file below an aliased package would be run a second time under its old name.
+    sys.meta_path.insert(0, _Aliases())

@@ -1,0 +1,1 @@
+"""Plumbing: argument checks, atomic writes, looking into modules, timing."""

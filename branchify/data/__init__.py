@@ -1,0 +1,1 @@
+"""Folders, images and augmentation."""

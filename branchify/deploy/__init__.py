@@ -1,1 +1,0 @@
-"""Getting a model out of this process: saving and loading."""

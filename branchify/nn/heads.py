@@ -1,0 +1,57 @@
+"""Ways to combine the branches' logits: (N, B, classes) in, (B, classes) out."""
+
+import torch
+from torch import Tensor, nn
+
+from branchify.nn.plan import Cost
+
+ATTENTION_WIDTH = 8
+
+
+class MeanHead(nn.Module):
+    def forward(self, members: Tensor) -> Tensor:
+        return members.mean(0)
+
+
+class LinearHead(nn.Module):
+    """A linear layer reads all the logits of an image and gives each branch a weight."""
+
+    def __init__(self, n: int, classes: int) -> None:
+        super().__init__()
+        self.gate = nn.Linear(n * classes, n)
+
+    def forward(self, members: Tensor) -> Tensor:
+        scores = self.gate(members.transpose(0, 1).flatten(1))
+        return _weighted_sum(members, scores.T)
+
+
+class AttentionHead(nn.Module):
+    """A branch's weight is the attention that the mean logits pay to its own."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(classes, ATTENTION_WIDTH, bias=False)
+        self.key = nn.Linear(classes, ATTENTION_WIDTH, bias=False)
+
+    def forward(self, members: Tensor) -> Tensor:
+        query = self.query(members.mean(0))
+        return _weighted_sum(members, (self.key(members) * query).sum(-1) * ATTENTION_WIDTH**-0.5)
+
+
+def _weighted_sum(members: Tensor, scores: Tensor) -> Tensor:
+    return (torch.softmax(scores, dim=0).unsqueeze(-1) * members).sum(0)
+
+
+def make_head(kind: str, n: int, classes: int) -> nn.Module:
+    if kind == "linear":
+        return LinearHead(n, classes)
+    return AttentionHead(classes) if kind == "attention" else MeanHead()
+
+
+def head_cost(kind: str, n: int, classes: int) -> Cost:
+    if kind == "linear":
+        return Cost(params=n * n * classes + n, macs=n * n * classes, activations=n)
+    if kind == "attention":
+        width = ATTENTION_WIDTH
+        return Cost(params=2 * width * classes, macs=(n + 1) * width * classes, activations=(n + 1) * width)
+    return Cost()

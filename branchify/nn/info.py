@@ -1,0 +1,109 @@
+"""All that is known about a model beside its layers, as one record that travels with it."""
+
+import copy
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from branchify._utils.checks import InputSize
+from branchify._utils.introspect import first_weight, private_copy
+from branchify.errors import BranchifyError
+from branchify.nn.outputs import main_output, with_batch_axis
+from branchify.nn.preprocessing import Preprocessing
+from branchify.nn.task import Task
+
+M = TypeVar("M", bound=nn.Module)
+
+INFO_VERSION = 1
+_RECORD = "_branchify_info"
+# Users and timm read and set these as attributes of the model, so that is where they are kept.
+_ATTRIBUTES = (
+    "num_classes",
+    "class_names",
+    "preprocessing",
+    "held_out_from",
+    "pretrained_cfg",
+    "default_cfg",
+)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """`ModelInfo.of(source).attach_to(result)` hands it on. None means that it is not known."""
+
+    num_classes: int | None = None
+    class_names: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    input_size: InputSize | None = None  # that the model was planned for
+    task: Task | None = None
+    calibration: dict[str, Any] | None = None  # what `calibrate` promised, and on how much data
+    held_out_from: str | None = None  # the fingerprint of the data, if `train` had to divide it
+    pretrained_cfg: dict[str, Any] | None = None
+    default_cfg: dict[str, Any] | None = None
+    libraries: dict[str, str] | None = None  # the versions that wrote the file that it came from
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "ModelInfo":
+        own = vars(model)
+        attributes = {name: own[name] for name in _ATTRIBUTES if name in own}
+        return cls.from_dict(own.get(_RECORD, {}) | attributes)
+
+    def attach_to(self, model: M) -> M:
+        """Stores plain data alone, so the model can still be pickled and opened without branchify."""
+        record = self.to_dict()
+        attributes = {name: record.pop(name) for name in _ATTRIBUTES if name in record}
+        if self.preprocessing is not None:
+            attributes.setdefault("held_out_from", None)
+        vars(model).update(attributes | {_RECORD: record})
+        return model
+
+    def to_dict(self) -> dict[str, Any]:
+        record = asdict(self) | {"version": INFO_VERSION}
+        if self.class_names is not None:
+            record["class_names"] = list(self.class_names)
+        if self.preprocessing is not None:
+            record["preprocessing"] = self.preprocessing.timm_arguments()
+            record["pixel_range"] = self.preprocessing.pixel_range
+        return {name: value for name, value in record.items() if value is not None}
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "ModelInfo":
+        if record.get("version", INFO_VERSION) > INFO_VERSION:
+            raise BranchifyError("A newer branchify described this model. Update branchify to use it.")
+        known: dict[str, Any] = {field.name: copy.deepcopy(record.get(field.name)) for field in fields(cls)}
+        for name in ("class_names", "input_size"):
+            known[name] = None if known[name] is None else tuple(known[name])
+        known["task"] = known["task"] and Task(**known["task"])
+        known["preprocessing"] = _preprocessing(known["preprocessing"], record.get("pixel_range"))
+        return cls(**known)
+
+    def with_changes(self, **changes: Any) -> "ModelInfo":
+        return replace(self, **changes)
+
+
+def _preprocessing(arguments: object, pixel_range: object) -> Preprocessing | None:
+    """A user's own model may have an attribute of this name that means something else."""
+    if not isinstance(arguments, dict) or not {"input_size", "mean", "std"} <= arguments.keys():
+        return None
+    given = arguments | {"pixel_range": pixel_range}
+    values = {field.name: given[field.name] for field in fields(Preprocessing) if given.get(field.name)}
+    frozen: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+    return Preprocessing(**frozen)
+
+
+def task_of(model: nn.Module, inputs: Tensor) -> Task:
+    """The task that the model records, else the one that its outputs show for a batch of `inputs`."""
+    if recorded := ModelInfo.of(model).task:
+        return recorded
+    like = first_weight(model)
+    with torch.inference_mode(False), torch.enable_grad():
+        # A compiled or foreign engine cannot be copied, and has no mode to set.
+        probe = (
+            private_copy(model).eval() if any(m.training for m in model.modules()) and like.numel() else model
+        )
+        sample = inputs[:2].detach().to(like.device, copy=True)
+        if sample.is_floating_point() and like.numel():
+            sample = sample.to(like.dtype).requires_grad_()
+        return Task().seen_in(with_batch_axis(main_output(probe(sample)), len(sample)))

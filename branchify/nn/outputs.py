@@ -1,0 +1,49 @@
+"""What a model returns: one tensor, or a tuple, list, dict or record of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from branchify.errors import BranchifyError
+
+# Where Hugging Face's classifiers and torchvision's segmentation networks put their answer.
+_MAIN_KEYS = ("logits", "out")
+
+
+def main_output(output: Any) -> Tensor:
+    """The tensor to score: the one named `logits` or `out`, else the first."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping) and output:
+        return main_output(output[next((key for key in _MAIN_KEYS if key in output), next(iter(output)))])
+    if hasattr(output, "logits"):
+        return main_output(output.logits)
+    if isinstance(output, tuple | list) and output:
+        return main_output(output[0])
+    raise BranchifyError(
+        f"The model returns a {type(output).__name__}. Wrap it in a module that returns the logits."
+    )
+
+
+def with_batch_axis(output: Tensor, batch: int) -> Tensor:
+    """Puts back the axes that a final `squeeze()` takes from a batch of one, or from a single logit."""
+    if output.ndim < 2:
+        return output.reshape(batch, -1)
+    return output.unsqueeze(0) if batch == 1 and len(output) != 1 else output
+
+
+def map_outputs(function: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """The same structure, with `function` applied to each tensor."""
+    return pytree.tree_map_only(Tensor, function, output)
+
+
+def stack_members(outputs: Sequence[Any]) -> Any:
+    """The structure that the members share, each tensor with a leading axis for the member."""
+
+    def stacked(*alike: Any) -> Any:
+        return torch.stack(alike) if isinstance(alike[0], Tensor) else alike[0]
+
+    return pytree.tree_map(stacked, *outputs)

@@ -1,0 +1,44 @@
+"""How an image becomes a model's input."""
+
+from dataclasses import asdict, dataclass, replace
+from math import floor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from branchify._utils.checks import InputSize
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """All fields but `pixel_range` are arguments of `timm.data.create_transform`."""
+
+    input_size: InputSize
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_pct: float = 1.0
+    interpolation: str = "bilinear"
+    crop_mode: str = "center"
+    # The values that become black and white in files of more than 8 bits. None is the whole range.
+    pixel_range: tuple[float, float] | None = None
+
+    def timm_arguments(self) -> dict[str, Any]:
+        arguments = asdict(self)
+        del arguments["pixel_range"]
+        if self.crop_mode == "center":
+            del arguments["crop_mode"]
+        return arguments
+
+    def uncropped(self) -> "Preprocessing":
+        """The same scale, with the margin left on for random crops."""
+        channels, height, width = self.input_size
+        size = (channels, floor(height / self.crop_pct), floor(width / self.crop_pct))
+        return replace(self, input_size=size, crop_pct=1.0)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """From values between 0 and 255."""
+        mean, std = (
+            torch.tensor(v, device=pixels.device).view(-1, 1, 1) * 255 for v in (self.mean, self.std)
+        )
+        return (pixels - mean) / std

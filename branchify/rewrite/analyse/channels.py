@@ -1,0 +1,104 @@
+"""Run the rules over a trace to learn which widths may change, and what changes with them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
+
+from branchify.rewrite.analyse.rules import find_rule
+from branchify.rewrite.analyse.rules.pointwise import channel_counts_in
+from branchify.rewrite.analyse.rules.registry import Dims, Op, ResizableLayer, Unsupported
+from branchify.rewrite.analyse.split import Split
+from branchify.rewrite.analyse.widths import fix, new_width, tie
+from branchify.rewrite.trace.classifier import logits_node
+from branchify.rewrite.trace.graphs import Trace
+from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
+
+
+@dataclass
+class Channels:
+    values: dict[fx.Node, Any] = field(default_factory=dict)
+    ops: dict[fx.Node, Op] = field(default_factory=dict)  # of the nodes that have a rule
+    layers: dict[str, ResizableLayer] = field(default_factory=dict)  # resizable modules, by path
+    tensors: dict[str, Dims] = field(default_factory=dict)  # those read outside a layer, by path
+    macs: dict[fx.Node, Dims] = field(default_factory=dict)  # factors, for the traced batch
+    unknown: dict[fx.Node, str] = field(default_factory=dict)  # what kept a width, by name
+
+
+def analyse(trace: Trace, split: Split) -> Channels:
+    channels = Channels()
+    for graph, cut in zip(trace.graphs, split.cuts, strict=True):
+        for nodes, shared in ((cut.trunk, []), (cut.tail, cut.crossing)):
+            for node in nodes:
+                if node.op == "placeholder":
+                    channels.values[node] = tuple(facts(node).value.shape)
+                elif node.op == "get_attr":
+                    channels.values[node] = _read_tensor(node, channels)
+                elif node.op != "output":
+                    op = Op(node, module_of(node, trace.skeleton), channels.values, shared)
+                    channels.values[node] = _apply_rule(op, channels)
+        fix(channels.values[logits_node(graph)])
+    _fix_layers_used_otherwise(channels)
+    return channels
+
+
+def _read_tensor(node: fx.Node, channels: Channels) -> Dims:
+    path, tensor = str(node.target), facts(node).value
+    if path not in channels.tensors:
+        # A parameter can be drawn anew at any size. A buffer's values may mean anything.
+        is_learned = isinstance(tensor, nn.Parameter)
+        channels.tensors[path] = tuple(new_width(size) if is_learned else size for size in tensor.shape)
+    return channels.tensors[path]
+
+
+def _apply_rule(op: Op, channels: Channels) -> Any:
+    node = op.node
+    try:
+        apply = find_rule(node if op.module is None else op.module)
+        if apply is None:
+            raise Unsupported
+        value = apply(op)
+    except Unsupported:
+        return _keep_widths(op, channels)
+    channels.ops[node] = op
+    if op.keeps_a_width:
+        channels.unknown[node] = op.name
+    if op.mac_factors:
+        channels.macs[node] = op.mac_factors
+    if op.layer:
+        _record_layer(str(node.target), op.layer, channels)
+    return value
+
+
+def _record_layer(path: str, layer: ResizableLayer, channels: Channels) -> None:
+    """A module that is called again must see the same widths each time."""
+    first = channels.layers.setdefault(path, layer)
+    if first is not layer:
+        for name, dims in layer.tensors.items():
+            for pair in zip(first.tensors[name], dims, strict=True):
+                tie(*pair)
+        if first.connection and layer.connection:
+            tie(first.connection.inputs, layer.connection.inputs)
+
+
+def _keep_widths(op: Op, channels: Channels) -> Any:
+    touched = channel_counts_in(op.symbolic(op.node.all_input_nodes))
+    fix(touched)
+    if touched or (op.module is not None and op.module.state_dict()):
+        channels.unknown[op.node] = op.name
+    if tensors_in(op.result) and (macs := op.measure_macs()):
+        channels.macs[op.node] = (macs,)
+    return map_aggregate(op.result, lambda item: tuple(item.shape) if isinstance(item, Tensor) else item)
+
+
+def _fix_layers_used_otherwise(channels: Channels) -> None:
+    """Code such as `F.conv2d(x, self.conv.weight)` uses a layer in a way that its rule does not see."""
+    for path, dims in channels.tensors.items():
+        owner = channels.layers.get(path.rpartition(".")[0])
+        if owner:
+            fix([dims, *owner.tensors.values()])
+    unknown = tuple(f"{node.target}." for node in channels.unknown if node.op == "call_module")
+    for path, layer in channels.layers.items():
+        if f"{path}.".startswith(unknown):
+            fix(list(layer.tensors.values()))

@@ -1,0 +1,145 @@
+"""Start each branch from its own selection of the source's channels."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod, sqrt
+
+import torch
+from torch import Tensor, nn
+
+from branchify.rewrite.analyse.channels import Channels
+from branchify.rewrite.analyse.rules.registry import Dims
+from branchify.rewrite.analyse.split import Split
+from branchify.rewrite.analyse.widths import Dim, Sizes, Space, runs, size_of
+from branchify.rewrite.build.initialise import FreshWeights
+from branchify.rewrite.solve.cost_model import Choice
+from branchify.rewrite.trace.node_facts import module_of
+
+# Relative to a weight's spread. Two copies of one channel would otherwise stay equal for ever.
+_NOISE = 0.1
+
+Selection = dict[Space, Tensor]
+
+
+class Inheritance:
+    """Channels are drawn by importance, and less often once another branch has them."""
+
+    def __init__(self, source: nn.Module, channels: Channels, split: Split, fresh: FreshWeights) -> None:
+        self.source, self.channels, self.fresh = source, channels, fresh
+        self.dims: dict[str, Dims] = dict(channels.tensors)
+        for path, layer in channels.layers.items():
+            self.dims |= {f"{path}.{name}": dims for name, dims in layer.tensors.items()}
+        self.feeds = dict(_layers_before_norms(source, channels, split))
+        self.importance = self._importance(split)
+        self.uses: dict[Space, Tensor] = defaultdict(lambda: torch.zeros(()))
+
+    def _importance(self, split: Split) -> dict[Space, Tensor]:
+        """How much the layers that read a channel weigh it, and the scales that norms give it."""
+        totals: dict[Space, Tensor] = {}
+        for path in dict.fromkeys(
+            str(node.target) for node in split.eval_cut.tail if node.op == "call_module"
+        ):
+            weight = getattr(self.source.get_submodule(path), "weight", None)
+            dims = self.dims.get(f"{path}.weight")
+            if not dims or not isinstance(weight, Tensor) or weight.is_meta:
+                continue
+            axis = min(1, len(dims) - 1)
+            values = weight.detach().float().cpu().reshape(tuple(map(size_of, dims)))
+            energy = values.movedim(axis, 0).reshape(size_of(dims[axis]), -1).square().mean(1)
+            for space, positions in _layout(dims[axis]):
+                share = (energy / energy.mean().clamp(min=1e-30))[positions].mean(1).nan_to_num()
+                totals[space] = totals.get(space, 0) + share
+        return totals
+
+    def branch(self, choice: Choice, trunk: Choice) -> "InheritedWeights":
+        selection: Selection = {}
+        for space, size in choice.sizes.items():
+            # The trunk keeps its first channels.
+            selection[space] = (
+                torch.arange(size) % space.size if space in trunk.sizes else self._select(space, size)
+            )
+        return InheritedWeights(self, selection, choice.sizes)
+
+    def _select(self, space: Space, size: int) -> Tensor:
+        importance = self.importance.get(space, torch.ones(space.size)) + 1e-12
+        copies, rest = divmod(size, space.size)
+        counts = torch.full((space.size,), copies)
+        if rest:
+            counts[torch.multinomial((importance / (1 + self.uses[space])).square(), rest)] += 1
+        self.uses[space] = self.uses[space] + counts
+        return torch.cat([(counts > copy).nonzero()[:, 0] for copy in range(copies + 1)])
+
+
+class InheritedWeights:
+    """One branch's tensors. A layer is drawn before the norm that follows it."""
+
+    def __init__(self, inheritance: Inheritance, selection: Selection, sizes: Sizes) -> None:
+        self.inheritance, self.selection, self.sizes = inheritance, selection, sizes
+        self.gains: dict[str, float] = {}  # by the path of each rescaled layer, and of its norm
+
+    def draw(self, path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
+        if old.is_meta:
+            return old.new_empty(shape)
+        owner, _, name = path.rpartition(".")
+        values = old.detach().to("cpu", copy=True)
+        for axis, dim in enumerate(self.inheritance.dims.get(path, ())):
+            values = values.index_select(axis, self._indices(dim))
+        layer = self.inheritance.channels.layers.get(owner)
+        if name == "weight" and layer and layer.connection:
+            values = _diagonal_blocks(values, shape, size_of(layer.connection.outputs, self.sizes)).float()
+            return self._rescaled(owner, values, old, groups)
+        norm = self.inheritance.feeds.get(owner)
+        power = {"bias": 1 if norm else 0, "running_mean": 1, "running_var": 2}.get(name, 0)
+        return values * self.gains[owner] ** power if power and owner in self.gains else values
+
+    def _indices(self, dim: Dim) -> Tensor:
+        parts = []
+        for space, positions in _layout(dim):
+            chosen = positions[self.selection.get(space, slice(None))]
+            parts.append((chosen if space.interleaved else chosen.T).flatten())
+        return torch.cat(parts)
+
+    def _rescaled(self, path: str, weight: Tensor, old: Tensor, groups: int) -> Tensor:
+        if len(weight) > len(old):
+            weight = weight + _NOISE * _spread(weight) * torch.randn_like(weight)
+        # With fewer inputs, keep the size of the output.
+        weight = weight * sqrt(prod(old.shape[1:]) / prod(weight.shape[1:]))
+        if (norm := self.inheritance.feeds.get(path)) and _spread(weight):
+            # A norm hides the weight's scale from the output, but large weights learn slowly.
+            fresh = self.inheritance.fresh.draw(f"{path}.weight", old, tuple(weight.shape), groups)
+            self.gains[path] = self.gains[norm] = _spread(fresh) / _spread(weight) or 1
+            weight = weight * self.gains[path]
+        return weight
+
+
+def _spread(tensor: Tensor) -> float:
+    return tensor.float().square().mean().sqrt().item()
+
+
+def _layout(dim: Dim) -> Iterator[tuple[Space, Tensor]]:
+    """Each run's space, with where its channels lie on the source's axis: (channels, repeats)."""
+    start = 0
+    for space, count in runs(dim):
+        positions = torch.arange(start, start + space.size * count)
+        yield space, positions.view(-1, count) if space.interleaved else positions.view(count, -1).T
+        start += len(positions)
+
+
+def _diagonal_blocks(weight: Tensor, shape: tuple[int, ...], outputs: int) -> Tensor:
+    """The connections of a dense layer that remain once it has groups."""
+    per_group, rows = shape[1], torch.arange(len(weight))
+    groups = weight.shape[1] // per_group
+    if groups == 1:
+        return weight
+    blocks: Tensor = weight.unflatten(1, (groups, per_group))
+    return blocks[rows, rows % outputs // (outputs // groups)]
+
+
+def _layers_before_norms(source: nn.Module, channels: Channels, split: Split) -> Iterator[tuple[str, str]]:
+    """Each layer that only a BatchNorm reads, with that norm. Subclasses may rescale for themselves."""
+    for node in split.eval_cut.tail:
+        user, *others = node.users or [node]
+        if others or not isinstance(module_of(user, source), nn.modules.batchnorm._BatchNorm):
+            continue
+        if type(module_of(node, source)) in (nn.Conv2d, nn.Linear) and user.target in channels.layers:
+            yield str(node.target), str(user.target)

@@ -1,6 +1,0 @@
-"""What each operation does to channels. Importing a rule's file registers it."""
-
-from branchify.rewrite.rules import functional, layers, pointwise, shapes
-from branchify.rewrite.rules.registry import find_rule, is_leaf
-
-__all__ = ["find_rule", "functional", "is_leaf", "layers", "pointwise", "shapes"]

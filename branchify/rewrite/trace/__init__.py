@@ -1,0 +1,1 @@
+"""Phase 1: record what the source does, as one graph for each mode."""

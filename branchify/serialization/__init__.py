@@ -1,0 +1,1 @@
+"""Saved files: their format, their migrations, and what they may hold."""

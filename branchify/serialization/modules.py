@@ -1,0 +1,134 @@
+"""A module tree as JSON and a flat dict of tensors. No constructor runs when it is read back."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from branchify.errors import BranchifyError
+from branchify.nn.stack import Stack
+from branchify.nn.subnet import Subnet
+from branchify.serialization.names import Names, NeedsSource, name_of
+from branchify.serialization.values import NotData, decode, encode
+
+Record = dict[str, Any]
+
+# The bookkeeping that every module has, which is rebuilt and never read from a file.
+_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class Writer:
+    """Tensors are keyed by their `state_dict` names. A shared tensor or module is written once."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._seen: dict[Tensor | nn.Module, str] = {}
+
+    def module(self, module: nn.Module, path: str = "") -> Record:
+        if module in self._seen:
+            return {"same_as": self._seen[module]}
+        self._seen[module] = path
+        _check_hooks(module, path)
+        state = {name: value for name, value in module.__getstate__().items() if name not in _INTERNALS}
+        record: Record = {"class": name_of(type(module)), "attributes": {}, "from_source": []}
+        tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        for name in (name for name in state if name not in tensors):
+            try:
+                record["attributes"][name] = encode(state[name])
+            except NotData as error:
+                if isinstance(module, Subnet):
+                    raise BranchifyError(
+                        f"{path} passes a {error} to an operation; it cannot be saved."
+                    ) from None
+                record["from_source"].append(name)
+        for kind, held in (
+            ("parameters", module._parameters),
+            ("buffers", module._buffers),
+            ("tensors", tensors),
+        ):
+            record[kind] = {name: self._tensor(tensor, _join(path, name)) for name, tensor in held.items()}
+        record["frozen"] = [
+            name for name, p in module._parameters.items() if p is not None and not p.requires_grad
+        ]
+        record["transient"] = sorted(module._non_persistent_buffers_set)
+        record["children"] = {
+            name: None if child is None else self.module(child, _join(path, name))
+            for name, child in module._modules.items()
+        }
+        return {key: value for key, value in record.items() if value}
+
+    def _tensor(self, tensor: Tensor | None, key: str) -> str | None:
+        if tensor is None:
+            return None
+        if tensor.is_meta:
+            raise BranchifyError(
+                f"{key} is on the meta device and has no values. Build the model on the CPU."
+            )
+        if tensor not in self._seen:
+            self._seen[tensor] = key
+            # safetensors takes neither channels_last tensors nor views of a shared storage.
+            self.tensors[key] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return self._seen[tensor]
+
+
+def _check_hooks(module: nn.Module, path: str) -> None:
+    if module._forward_pre_hooks or nn.utils.parametrize.is_parametrized(module):
+        raise BranchifyError(
+            f"{path or 'The model'} has a forward pre-hook or a parametrisation (weight norm, pruning), "
+            "which is code and cannot be saved. Remove it first, or save the state_dict."
+        )
+    if module._forward_hooks:
+        warnings.warn(f"The forward hooks of {path or 'the model'} are not saved.", stacklevel=2)
+
+
+class Reader:
+    def __init__(self, tensors: dict[str, Tensor], source: nn.Module | None) -> None:
+        self._tensors, self._names = tensors, Names(source)
+        self._source = dict(source.named_modules(remove_duplicate=False)) if source is not None else {}
+        self._modules: dict[str, nn.Module] = {}
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._member_lists: set[str] = set()
+
+    def module(self, record: Record, path: str = "", source_path: str = "") -> nn.Module:
+        if "same_as" in record:
+            return self._modules[record["same_as"]]
+        kind = self._names.module_class(record["class"])
+        if kind is Stack:
+            self._member_lists.add(_join(path, "members"))
+        # A trunk, a branch and a stack's member each hold their layers under the source's own paths.
+        source_path = "" if kind is Subnet or path.rpartition(".")[0] in self._member_lists else source_path
+        module = kind.__new__(kind)
+        nn.Module.__init__(module)
+        for name, key in record.get("parameters", {}).items():
+            module._parameters[name] = key and self._parameter(key, name not in record.get("frozen", ()))
+        for name, key in record.get("buffers", {}).items():
+            module._buffers[name] = key and self._tensors[key]
+        module._non_persistent_buffers_set.update(record.get("transient", ()))
+        for name, child in record.get("children", {}).items():
+            module._modules[name] = child and self.module(child, _join(path, name), _join(source_path, name))
+
+        state = {name: decode(value, self._names) for name, value in record["attributes"].items()}
+        state |= {name: self._tensors[key] for name, key in record.get("tensors", {}).items()}
+        if any(
+            name in _INTERNALS or name.startswith("__") or callable(getattr(kind, name, None))
+            for name in state
+        ):
+            raise ValueError(f"{path} replaces a method of its class")
+        state |= {name: self._from_source(source_path, name) for name in record.get("from_source", ())}
+        # torch's layers fill in attributes that an older version did not have here, as for a pickle.
+        module.__setstate__(vars(module) | state)
+        self._modules[path] = module
+        return module
+
+    def _parameter(self, key: str, trainable: bool) -> nn.Parameter:
+        return self._parameters.setdefault(key, nn.Parameter(self._tensors[key], trainable))
+
+    def _from_source(self, path: str, name: str) -> Any:
+        if path not in self._source or name in _INTERNALS or name not in vars(self._source[path]):
+            raise NeedsSource(_join(path, name))
+        return vars(self._source[path])[name]

@@ -1,0 +1,103 @@
+"""The classes and functions that a file may name. Nothing is ever imported because a file asks for it."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import timm  # noqa: F401 (its classes are found among the imported modules)
+from torch import nn
+
+from branchify.nn import heads, layers, paper_blocks, plan, subnet
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.operations import function_names, functions
+from branchify.nn.stack import Stack
+
+# These names are part of the file format: they stay, wherever the classes move.
+_OURS: dict[str, type] = {
+    "branchify.Ensemble": Ensemble,
+    "branchify.Stack": Stack,
+    "branchify.Subnet": subnet.Subnet,
+    "branchify.Step": subnet.Step,
+    "branchify.Ref": subnet.Ref,
+    "branchify.Scope": layers.Scope,
+    "branchify.GroupedLinear": layers.GroupedLinear,
+    "branchify.MeanHead": heads.MeanHead,
+    "branchify.LinearHead": heads.LinearHead,
+    "branchify.AttentionHead": heads.AttentionHead,
+    "branchify.PreActBlock": paper_blocks.PreActBlock,
+    "branchify.DenseLayer": paper_blocks.DenseLayer,
+    "branchify.Plan": plan.Plan,
+    "branchify.Stage": plan.Stage,
+    "branchify.Part": plan.Part,
+    "branchify.LayerPlan": plan.LayerPlan,
+    "branchify.Deviation": plan.Deviation,
+    "branchify.Cost": plan.Cost,
+}
+_OUR_NAMES = {kind: name for name, kind in _OURS.items()}
+_LAYER_PACKAGES = ("torch.nn.modules.", "timm.layers.", "torchvision.ops.")
+_MODEL_PACKAGES = (*_LAYER_PACKAGES, "timm.models.", "torchvision.models.")
+
+
+class NeedsSource(Exception):
+    """The file refers to something that only the user's own model can supply."""
+
+
+def name_of(item: Any) -> str:
+    return _OUR_NAMES.get(item) or function_names().get(item) or f"{item.__module__}.{item.__qualname__}"
+
+
+def record_class(name: str) -> type:
+    return _OURS[name]
+
+
+def _library_class(name: str, packages: tuple[str, ...]) -> type[nn.Module] | None:
+    module, _, attribute = name.rpartition(".")
+    found = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
+    if isinstance(found, type) and issubclass(found, nn.Module) and found.__module__.startswith(packages):
+        return found
+    return None
+
+
+def library_callable(name: str) -> Callable[..., Any] | None:
+    """What a module may hold and call: a pure function, or a layer class whose constructor only allocates."""
+    return None if name == "getattr" else functions().get(name) or _library_class(name, _LAYER_PACKAGES)
+
+
+class Names:
+    """Library names, and those of the source model that the user passed, if any."""
+
+    def __init__(self, source: nn.Module | None) -> None:
+        kinds = {type(module) for module in source.modules()} if source is not None else set()
+        self._own: dict[str, Any] = {
+            name_of(item): item for kind in kinds for item in (kind, *_called_by(kind))
+        }
+
+    def module_class(self, name: str) -> type[nn.Module]:
+        found = _OURS.get(name) or _library_class(name, _MODEL_PACKAGES) or self._from_source(name)
+        if not issubclass(found, nn.Module):
+            raise TypeError(f"{name} is not a module")
+        return found
+
+    def own_function(self, name: str) -> Callable[..., Any]:
+        found: Callable[..., Any] = self._from_source(name)
+        return found
+
+    def _from_source(self, name: str) -> Any:
+        if name in self._own:
+            return self._own[name]
+        # A class defined in a script is __main__.Net in one process and train.Net in the next.
+        namesakes = [item for item in self._own.values() if item.__name__ == name.rpartition(".")[2]]
+        namesakes = [item for item in namesakes if not item.__module__.startswith(_MODEL_PACKAGES)]
+        if len(namesakes) != 1:
+            raise NeedsSource(name)
+        return namesakes[0]
+
+
+def _called_by(kind: type[nn.Module]) -> list[Callable[..., Any]]:
+    """The functions that a module's forward calls by name, such as those hidden with torch.fx.wrap."""
+    forward = inspect.unwrap(kind.forward)
+    if not inspect.isfunction(forward) or kind.__module__.startswith(_MODEL_PACKAGES):
+        return []
+    named = (forward.__globals__.get(name) for name in forward.__code__.co_names)
+    return [item for item in named if inspect.isfunction(item)]

@@ -1,0 +1,136 @@
+"""A module's attributes as JSON. Whatever is not a JSON scalar or list is an object with one key, its tag."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from timm.layers import Format
+
+from branchify.errors import BranchifyError
+from branchify.nn.operations import TENSOR_ATTRIBUTES, functions, is_pure_method
+from branchify.nn.subnet import Step
+from branchify.serialization.names import Names, library_callable, name_of, record_class
+
+_TORCH_CONSTANTS = torch.dtype | torch.memory_format | torch.layout
+_SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class NotData(Exception):
+    """A value that a file cannot hold."""
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return encode(value.item())
+    if isinstance(value, Format):
+        return {"format": value.value}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, list):
+        return [encode(item) for item in value]
+    for tag, kind in _SEQUENCES.items():
+        if type(value) is kind:
+            return {tag: [encode(item) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    if isinstance(value, slice):
+        return {"slice": encode([value.start, value.stop, value.step])}
+    if value is ...:
+        return {"ellipsis": None}
+    if isinstance(value, _TORCH_CONSTANTS):
+        return {"torch": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, Step):
+        return {"step": _encode_step(value)}
+    if dataclasses.is_dataclass(value) and name_of(type(value)).startswith("branchify."):
+        return {"record": [name_of(type(value)), {name: encode(item) for name, item in vars(value).items()}]}
+    if isinstance(value, partial):
+        return {"partial": encode([value.func, value.args, value.keywords])}
+    if (
+        hasattr(value, "__qualname__")
+        and hasattr(value, "__module__")
+        and library_callable(name_of(value)) is value
+    ):
+        return {"callable": name_of(value)}
+    raise NotData(type(value).__name__)
+
+
+def decode(data: Any, names: Names) -> Any:
+    if isinstance(data, list):
+        return [decode(item, names) for item in data]
+    if not isinstance(data, dict):
+        return data
+    ((tag, body),) = data.items()
+    match tag:
+        case _ if tag in _SEQUENCES:
+            return _SEQUENCES[tag](decode(body, names))
+        case "format":
+            return Format(body)
+        case "float":
+            return float(body)
+        case "dict":
+            return dict(decode(body, names))
+        case "slice":
+            return slice(*decode(body, names))
+        case "ellipsis":
+            return ...
+        case "torch" if isinstance(vars(torch).get(body), _TORCH_CONSTANTS):
+            return vars(torch)[body]
+        case "device":
+            return torch.device(body)
+        case "step":
+            return _decode_step(body, names)
+        case "record" if dataclasses.is_dataclass(kind := record_class(body[0])):
+            return kind(**{name: decode(item, names) for name, item in body[1].items()})
+        case "partial":
+            function, args, keywords = decode(body, names)
+            return partial(function, *args, **keywords)
+        case "callable" if library_callable(body):
+            return library_callable(body)
+    raise ValueError(f"{tag} {body!r} is not a value that a file may hold")
+
+
+def _encode_step(step: Step) -> list[Any]:
+    if not _is_pure(step):
+        raise BranchifyError(
+            f"The model uses {step.target} on a tensor, which a saved file is not allowed to do. "
+            "Move that code into a function decorated with torch.fx.wrap."
+        )
+    target = step.target if isinstance(step.target, str) else {"source": name_of(step.target)}
+    return [
+        step.op,
+        target,
+        encode(list(step.args)),
+        {key: encode(item) for key, item in step.kwargs.items()},
+    ]
+
+
+def _decode_step(body: list[Any], names: Names) -> Step:
+    op, target, args, kwargs = body
+    if op == "call_function" and isinstance(target, dict):
+        target = names.own_function(target["source"])
+    step = Step(
+        op, target, tuple(decode(args, names)), {key: decode(item, names) for key, item in kwargs.items()}
+    )
+    if not _is_pure(step):
+        raise ValueError(f"{op} {target!r} is not an operation that a file may hold")
+    return step
+
+
+def _is_pure(step: Step) -> bool:
+    match step.op, step.target:
+        case "call_function", "getattr":
+            return len(step.args) == 2 and step.args[1] in (*TENSOR_ATTRIBUTES, "values", "indices")
+        case "call_function", target:
+            return callable(target) or target in functions()
+        case "call_method", str(name):
+            return is_pure_method(name)
+        case op, target:
+            return op in ("placeholder", "get_attr", "call_module", "output") and isinstance(target, str)
+    return False
