@@ -117,8 +117,10 @@ class Trainer:
         for step, batch in enumerate(self.course.train.batches(own_batches)):
             index = epoch * self.steps + step
             done = index / (recipe.epochs * self.steps)
+            factor = cycles.factor(index) if cycles else FACTORS[recipe.schedule](done)
+            factor *= min((index + 1) / max(recipe.warmup * recipe.epochs * self.steps, 1), 1)
             for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
-                group["lr"] = rate * (cycles.factor(index) if cycles else FACTORS[recipe.schedule](done))
+                group["lr"] = rate * factor
             self.loss.alpha = recipe.alpha * (done / recipe.alpha_ramp if done < recipe.alpha_ramp else 1)
             images, target = self.augment(*fabric.to_device(batch))
             members = self._members(self.wrapped, images)

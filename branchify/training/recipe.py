@@ -25,6 +25,7 @@ class Recipe:
     trunk_lr_factor: float = 1.0
     mix: str = "none"
     flip: bool = True
+    warmup: float = 0.0  # the share of training over which the rate rises from zero
 
     def batches(self, images: int) -> tuple[int, int]:
         """The batch size and an epoch's steps. A short last batch would upset the norms, and is left out."""
@@ -59,5 +60,6 @@ def make_recipe(preset: str, **changes: Any) -> Recipe:
         label_smoothing=check_number("label_smoothing", recipe.label_smoothing, most=1),
         trunk_lr_factor=check_number("trunk_lr_factor", recipe.trunk_lr_factor),
         mix=check_choice("mix", recipe.mix, MIXES),
+        warmup=check_number("warmup", recipe.warmup, most=1),
         flip=bool(recipe.flip),
     )

@@ -65,7 +65,7 @@ class RunFolder(RunFiles):
             shutil.rmtree(draft)
 
     def _require_same(self, settings: dict[str, Any]) -> None:
-        earlier = self.read_settings()
+        earlier = {"warmup": 0.0} | self.read_settings()
         if earlier.get("data_fingerprint") != settings["data_fingerprint"]:
             raise BranchifyError(f"The images have changed since {self.path} was started. Start a new run.")
         if changed := [name for name, value in settings.items() if earlier.get(name) != value]:

@@ -1,0 +1,137 @@
+"""From scratch, with strong augmentation on both sides: plain, branched, and deep ensembles of three.
+
+Each side takes the weight decay that scores best on validation with the first seed. Only those runs see the
+test split. Every row is saved as it comes, and a run that is stopped goes on from its last epoch.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import combinations
+from pathlib import Path
+
+import torch
+import typer
+from torch import Tensor
+
+import branchify
+from benchmarks import record
+from benchmarks.cifar_subset import make_subset, small_resnet
+from branchify import metrics
+
+SEEDS = range(5)
+WIDTH = 24
+BRANCHES = {"plain": 1, "branched": 3}
+SETTINGS = {
+    "recipe": "cifar",
+    "batch_size": 50,
+    "lr": 0.1,
+    "warmup": 0.05,
+    "mix": "both",
+    "label_smoothing": 0.1,
+}
+
+
+@dataclass(frozen=True)
+class Protocol:
+    classes: int
+    train_images: int  # for each class
+    epochs: int
+    weight_decays: tuple[float, ...]
+
+
+PROTOCOLS = {"cifar": Protocol(20, 50, 70, (2e-3, 6e-3))}
+
+
+@dataclass(frozen=True)
+class Run:
+    data_name: str
+    work: Path
+    arm: str
+    weight_decay: float
+    seed: int = 0
+
+    @property
+    def data(self) -> Path:
+        return self.work / f"data-{self.data_name}"
+
+    @property
+    def folder(self) -> Path:
+        return self.work / self.data_name / f"{self.arm}-decay{self.weight_decay}-seed{self.seed}"
+
+    def train(self) -> None:
+        protocol = PROTOCOLS[self.data_name]
+        torch.manual_seed(self.seed)
+        branchify.train(
+            small_resnet(protocol.classes, WIDTH),
+            self.data,
+            self.folder,
+            n=BRANCHES[self.arm],
+            epochs=protocol.epochs,
+            validate_every=protocol.epochs,
+            weight_decay=self.weight_decay,
+            seed=self.seed,
+            resume=True,
+            **SETTINGS,
+        )
+
+
+@cache
+def outputs(run: Run, split: str) -> tuple[Tensor, Tensor]:
+    """The logits and the labels."""
+    if not (run.folder / "model.safetensors").exists():
+        run.train()
+    evaluation = branchify.evaluate(run.folder, run.data, split=split)
+    return evaluation.logits, evaluation.labels
+
+
+def mean_outputs(runs: list[Run], split: str) -> tuple[Tensor, Tensor]:
+    logits, labels = zip(*(outputs(run, split) for run in runs), strict=True)
+    return torch.stack(logits).mean(0), labels[0]
+
+
+def scores(runs: list[Run], split: str) -> record.Row:
+    """Of the runs' mean logits, before and after a temperature that is fitted on validation."""
+    logits, labels = mean_outputs(runs, split)
+    temperature = metrics.fit_temperature(*mean_outputs(runs, "val"))
+    row = {"accuracy": metrics.accuracy(logits.softmax(1), labels)}
+    for prefix, probs in (("", logits.softmax(1)), ("scaled_", (logits / temperature).softmax(1))):
+        row |= {f"{prefix}nll": metrics.nll(probs, labels), f"{prefix}ece": metrics.ece(probs, labels)}
+    return record.rounded(row)
+
+
+def measured(file: Path, runs: list[Run], split: str) -> record.Row:
+    """The row from the file, or else a new one, which is added to it."""
+    label = {
+        "data": runs[0].data_name,
+        "split": split,
+        "arm": runs[0].arm if len(runs) == 1 else "deep ensemble",
+        "weight_decay": runs[0].weight_decay,
+        "seeds": [run.seed for run in runs],
+    }
+    rows = record.read(file) if file.exists() else []
+    if not (row := record.find(rows, label)):
+        row = label | scores(runs, split)
+        record.write(file, record.environment("lightning"), [*rows, row])
+    return row
+
+
+def main(data_name: str, source: Path, work: Path, file: Path = record.RESULTS / "scratch.json") -> None:
+    """DATA_NAME is cifar or fashion, and SOURCE holds that data set. The runs are kept in WORK."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    protocol, best = PROTOCOLS[data_name], {}
+    for arm in BRANCHES:
+        candidates = [Run(data_name, work, arm, decay) for decay in protocol.weight_decays]
+        make_subset(source, candidates[0].data, protocol.train_images)
+        best[arm] = max(candidates, key=lambda run: measured(file, [run], "val")["accuracy"])
+    for run in best.values():
+        measured(file, [run], "train")
+    for seed in SEEDS:
+        for run in best.values():
+            measured(file, [replace(run, seed=seed)], "test")
+    for seeds in combinations(SEEDS, 3):
+        measured(file, [replace(best["plain"], seed=seed) for seed in seeds], "test")
+
+
+if __name__ == "__main__":
+    typer.run(main)
