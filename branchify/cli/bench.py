@@ -24,7 +24,8 @@ from branchify.inference.capture import has_members, input_size_of
 from branchify.models.spec import build_for_timing
 from branchify.nn.stack import Stack
 from branchify.rewrite.transform import transform
-from branchify.training.run_folder import RunFolder, model_file_of
+from branchify.serialization.run_files import model_file_of
+from branchify.training.run_folder import RunFolder
 
 DTYPES = ("float32", "float16", "bfloat16")
 MAX_THREADS = 1024
