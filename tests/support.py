@@ -4,33 +4,87 @@ from collections import OrderedDict
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import branchify
 
 SMALL = (3, 32, 32)
+SIGNAL = (2, 64)
+CLIP = (3, 4, 16, 16)
 
 
-def conv_block(inputs, outputs, stride=1):
-    conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+def conv_block(inputs, outputs, stride=1, rank=2):
+    conv = getattr(nn, f"Conv{rank}d")(inputs, outputs, 3, stride, 1, bias=False)
+    return nn.Sequential(conv, getattr(nn, f"BatchNorm{rank}d")(outputs), nn.ReLU())
 
 
-def small_net(middle=None, classes=10, widths=(24, 48, 96)):
+def small_net(middle=None, classes=10, widths=(24, 48, 96), rank=2, channels=3):
     """Three plain stages, with `middle` on the channels of the second."""
     first, second, third = widths
     layers = {
-        "stage1": conv_block(3, first),
-        "stage2": nn.Sequential(conv_block(first, second, 2), conv_block(second, second)),
+        "stage1": conv_block(channels, first, 1, rank),
+        "stage2": nn.Sequential(conv_block(first, second, 2, rank), conv_block(second, second, 1, rank)),
         "middle": nn.Identity() if middle is None else middle,
-        "stage3": nn.Sequential(conv_block(second, third, 2), conv_block(third, third)),
-        "pool": nn.AdaptiveAvgPool2d(1),
+        "stage3": nn.Sequential(conv_block(second, third, 2, rank), conv_block(third, third, 1, rank)),
+        "pool": getattr(nn, f"AdaptiveAvgPool{rank}d")(1),
         "flatten": nn.Flatten(),
         "fc": nn.Linear(third, classes),
     }
     return nn.Sequential(OrderedDict(layers))
+
+
+def signal_net(classes=5):
+    """Takes `SIGNAL`."""
+    return small_net(classes=classes, rank=1, channels=SIGNAL[0])
+
+
+def video_net(classes=5):
+    """Takes `CLIP`."""
+    return small_net(classes=classes, widths=(12, 24, 48), rank=3)
+
+
+class UNet(nn.Module):
+    """Takes any size that 4 divides. With `auxiliary` it returns {"out": ..., "aux": ...}."""
+
+    def __init__(self, classes=4, channels=3, widths=(16, 32, 64), rank=2, auxiliary=False):
+        super().__init__()
+        first, second, third = widths
+        conv, transposed = getattr(nn, f"Conv{rank}d"), getattr(nn, f"ConvTranspose{rank}d")
+        self.down1 = conv_block(channels, first, 1, rank)
+        self.down2 = conv_block(first, second, 2, rank)
+        self.down3 = nn.Sequential(conv_block(second, third, 2, rank), conv_block(third, third, 1, rank))
+        self.up2 = transposed(third, second, 2, 2)
+        self.merge2 = conv_block(2 * second, second, 1, rank)
+        self.merge1 = conv_block(second + first, first, 1, rank)
+        self.head = conv(first, classes, 1)
+        self.aux_head = conv(second, classes, 1) if auxiliary else None
+
+    def forward(self, x):
+        fine = self.down1(x)
+        middle = self.down2(fine)
+        middle = self.merge2(torch.cat([self.up2(self.down3(middle)), middle], 1))
+        out = self.head(self.merge1(torch.cat([F.interpolate(middle, fine.shape[2:]), fine], 1)))
+        if self.aux_head is None:
+            return out
+        return {"out": out, "aux": F.interpolate(self.aux_head(middle), x.shape[2:])}
+
+
+class TwoHeads(nn.Module):
+    """Takes `SMALL`, and returns class logits (B, classes) and one number (B, 1)."""
+
+    def __init__(self, classes=10):
+        super().__init__()
+        self.backbone = small_net()[:-1]
+        self.label = nn.Linear(96, classes)
+        self.number = nn.Linear(96, 1)
+
+    def forward(self, x):
+        features = self.backbone(x)
+        return self.label(features), self.number(features)
 
 
 class Apply(nn.Module):
@@ -73,6 +127,11 @@ def copy_weights(source, ensemble):
     return ensemble
 
 
+def assert_same_outputs(first, second):
+    """Bit for bit, in a tensor, a tuple or a dict."""
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 def assert_rebuilt_faithfully(source, size):
     """With one branch and the source's weights, both modes give the source's outputs."""
     rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=size))
@@ -83,12 +142,12 @@ def assert_rebuilt_faithfully(source, size):
             torch.manual_seed(1)
             with torch.no_grad():
                 outputs.append(model.train(training)(images))
-        assert torch.equal(*outputs)
+        assert_same_outputs(*outputs)
 
 
 def assert_every_parameter_gets_a_gradient(ensemble, images):
     ensemble.zero_grad()
-    ensemble.train()(images, members=True).square().mean().backward()
+    sum(output.square().mean() for output in tree_leaves(ensemble.train()(images, members=True))).backward()
     assert [name for name, p in ensemble.named_parameters() if p.grad is None or p.grad.isnan().any()] == []
 
 
@@ -98,7 +157,7 @@ def assert_survives_saving(ensemble, images, folder, source=None):
     loaded = branchify.load(path, model=source)
     path.unlink()
     with torch.no_grad():
-        assert torch.equal(loaded(images, members=True), ensemble(images, members=True))
+        assert_same_outputs(loaded(images, members=True), ensemble(images, members=True))
     assert loaded.plan == ensemble.plan
 
 

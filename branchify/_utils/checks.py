@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping, Set
+from itertools import islice
+from math import prod
 from numbers import Integral, Real
 from pathlib import Path
 
@@ -11,10 +13,13 @@ MAX_BRANCHES = 64
 MAX_GROUPS = 256
 MAX_CHANNELS = 4096
 MAX_SIDE = 8192
+MAX_POSITIONS = MAX_SIDE**2
 MAX_CLASSES = 1_000_000
 MAX_BATCH = 65_536
 
-InputSize = tuple[int, int, int]
+# One input without its batch axis: a signal, an image, or a video or volume.
+InputSize = tuple[int, ...]
+AXES_BY_RANK = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
 def check_count(name: str, value: object, limit: int, least: int = 1) -> int:
@@ -50,16 +55,30 @@ def check_sequence(name: str, value: object, example: str) -> Iterable[object]:
 
 
 def check_input_size(value: object) -> InputSize:
-    sizes = tuple(check_sequence("input_size", value, "(3, 224, 224)"))
-    if len(sizes) != 3:
+    sizes = tuple(islice(check_sequence("input_size", value, "(3, 224, 224)"), 5))
+    axes = AXES_BY_RANK.get(len(sizes) - 1)
+    if axes is None:
+        raise BranchifyError(
+            "input_size must be (channels, height, width), (channels, length) or "
+            f"(channels, depth, height, width), with no batch dimension; got {value!r}."
+        )
+    channels = check_count("The channel count in input_size", sizes[0], MAX_CHANNELS)
+    longest = MAX_POSITIONS if len(axes) == 1 else MAX_SIDE
+    named = zip(axes, sizes[1:], strict=True)
+    lengths = [check_count(f"The {axis} in input_size", length, longest) for axis, length in named]
+    if prod(lengths) > MAX_POSITIONS:
+        raise BranchifyError(f"input_size may hold {MAX_POSITIONS:,} values a channel; got {value!r}.")
+    return channels, *lengths
+
+
+def check_image_size(value: object) -> InputSize:
+    """For code that reads image files, and so has no use for a signal or a volume."""
+    size = check_input_size(value)
+    if len(size) != 3:
         raise BranchifyError(
             f"input_size must be (channels, height, width) with no batch dimension; got {value!r}."
         )
-    return (
-        check_count("The channel count in input_size", sizes[0], MAX_CHANNELS),
-        check_count("The height in input_size", sizes[1], MAX_SIDE),
-        check_count("The width in input_size", sizes[2], MAX_SIDE),
-    )
+    return size
 
 
 def check_tolerance(value: object) -> float:

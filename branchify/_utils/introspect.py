@@ -1,14 +1,14 @@
 """Questions about a user's model, answered without changing it."""
 
 import copy
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from branchify._utils.checks import InputSize, check_input_size
+from branchify._utils.checks import AXES_BY_RANK, InputSize, check_input_size
 from branchify.errors import BranchifyError, summarise
 
 M = TypeVar("M", bound=nn.Module)
@@ -67,10 +67,31 @@ def first_weight(model: nn.Module) -> Tensor:
     return next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
 
 
+def convs_of(model: nn.Module) -> list[nn.modules.conv._ConvNd]:
+    return [module for module in model.modules() if isinstance(module, nn.modules.conv._ConvNd)]
+
+
+def spatial_rank(model: nn.Module) -> int:
+    """1 for signals, 2 for images, 3 for videos and volumes: the rank that most of the convs have."""
+    ranks = Counter(len(conv.kernel_size) for conv in convs_of(model))
+    return max((2, 3, 1), key=ranks.__getitem__)
+
+
+def advice_on_input_size(model: nn.Module) -> str:
+    axes = ", ".join(AXES_BY_RANK[spatial_rank(model)])
+    return f"Pass an input_size (channels, {axes}) that it takes, with no batch dimension."
+
+
 def default_input_size(model: nn.Module) -> InputSize:
-    """The size in the model's own configuration, else its first conv's channels at 224x224."""
-    convs = (module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d))
-    channels, size = next(convs, 3), (224, 224)
+    """The size in the model's own configuration, else its first conv's channels at a usual size."""
+    rank = spatial_rank(model)
+    channels = next((conv.in_channels for conv in convs_of(model) if len(conv.kernel_size) == rank), 3)
+    if rank == 1:
+        return check_input_size((channels, 1024))
+    if rank == 3:
+        clip, volume = (16, 112, 112), (64, 64, 64)
+        return check_input_size((channels, *(clip if channels == 3 else volume)))
+    size = (224, 224)
     for module in model.modules():
         config = getattr(module, "pretrained_cfg", None) or getattr(module, "default_cfg", None)
         if isinstance(config, dict) and "input_size" in config:

@@ -23,8 +23,8 @@ def audit(
     Args:
         model: The reference, usually the source of the ensemble.
         ensemble: The module whose cost should match.
-        input_size: (channels, height, width). Defaults to the size that the ensemble was matched at, else
-            to the model's own.
+        input_size: The shape of one input, such as (3, 224, 224). Defaults to the size that the ensemble
+            was matched at, else to the model's own.
         tolerance: The relative gap allowed in parameters and in MACs.
     """
     model, ensemble, tolerance = unwrap(model), unwrap(ensemble), check_tolerance(tolerance)

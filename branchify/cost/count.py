@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import CallStack, RunFailed, dry_run
-from branchify._utils.introspect import format_size
+from branchify._utils.introspect import advice_on_input_size, format_size
 from branchify.errors import BranchifyError
 from branchify.nn.plan import Cost
 
@@ -44,7 +44,7 @@ def count(model: nn.Module, input_size: InputSize, role: str) -> Count:
     except RunFailed as failure:
         raise BranchifyError(
             f"The {role} does not run at input size {format_size(input_size)}: {failure}. "
-            "Pass an input_size (channels, height, width) that it takes."
+            f"{advice_on_input_size(model)}"
         ) from failure.__cause__
     # ptflops leaves frozen parameters out, and they cost as much as any other.
     parameters = [(name, Cost(params=parameter.numel())) for name, parameter in model.named_parameters()]

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from branchify.nn.heads import MeanHead
+from branchify.nn.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.nn.plan import Plan
 
 
 class Ensemble(nn.Module):
-    """A shared trunk, N branches and a head that combines their logits. Make one with `transform`."""
+    """A shared trunk, N branches and a head that combines their outputs. Make one with `transform`."""
 
     # Present when the source had them.
     pretrained_cfg: dict[str, Any]
@@ -30,9 +32,27 @@ class Ensemble(nn.Module):
         self.plan = plan
         self.num_classes = num_classes
 
-    def forward(self, x: Tensor, members: bool = False) -> Tensor:
-        """The combined logits, (B, classes), or with `members` each branch's, (N, B, classes)."""
+    def forward(self, x: Tensor, members: bool = False) -> Any:
+        """What the source returns, be it a tensor, a tuple or a dict, combined over the branches.
+
+        With `members` nothing is combined, and each tensor has a leading axis for the branch.
+        """
         features = self.trunk(x)
-        logits = torch.stack([branch(features) for branch in self.branches])
-        result: Tensor = logits if members else self.head(logits)
-        return result
+        outputs = [branch(features) for branch in self.branches]
+        is_structure = isinstance(outputs[0], tuple | list | dict)
+        stacked = stack_members(outputs) if is_structure else torch.stack(outputs)
+        return stacked if members else self.combine(stacked, x.shape[0])
+
+    def combine(self, members: Any, batch: int) -> Any:
+        """The head combines the main output. Any others are averaged."""
+        if not isinstance(members, tuple | list | dict):
+            return self._apply_head(members, batch)
+        main = main_output(members)
+        return map_outputs(lambda one: self._apply_head(one, batch) if one is main else one.mean(0), members)
+
+    def _apply_head(self, members: Tensor, batch: int) -> Any:
+        if isinstance(self.head, MeanHead) or not isinstance(members, Tensor):
+            return self.head(members)
+        # A learned head needs the axes that a final squeeze() takes away.
+        shape = with_batch_axis(members[0], batch).shape
+        return self.head(members.reshape(-1, *shape)).reshape(members.shape[1:])

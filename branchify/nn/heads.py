@@ -1,4 +1,7 @@
-"""Ways to combine the branches' logits: (N, B, classes) in, (B, classes) out."""
+"""Ways to combine the branches' logits: (N, B, classes, ...) in, (B, classes, ...) out.
+
+Axes after the classes are pixels, and each pixel is combined on its own.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +24,8 @@ class LinearHead(nn.Module):
         self.gate = nn.Linear(n * classes, n)
 
     def forward(self, members: Tensor) -> Tensor:
-        scores = self.gate(members.transpose(0, 1).flatten(1))
-        return _weighted_sum(members, scores.T)
+        side_by_side = members.movedim(2, -1).movedim(0, -2).flatten(-2)
+        return _weighted_sum(members, self.gate(side_by_side).movedim(-1, 0))
 
 
 class AttentionHead(nn.Module):
@@ -34,12 +37,13 @@ class AttentionHead(nn.Module):
         self.key = nn.Linear(classes, ATTENTION_WIDTH, bias=False)
 
     def forward(self, members: Tensor) -> Tensor:
-        query = self.query(members.mean(0))
-        return _weighted_sum(members, (self.key(members) * query).sum(-1) * ATTENTION_WIDTH**-0.5)
+        classes_last = members.movedim(2, -1)
+        query = self.query(classes_last.mean(0))
+        return _weighted_sum(members, (self.key(classes_last) * query).sum(-1) * ATTENTION_WIDTH**-0.5)
 
 
 def _weighted_sum(members: Tensor, scores: Tensor) -> Tensor:
-    return (torch.softmax(scores, dim=0).unsqueeze(-1) * members).sum(0)
+    return (torch.softmax(scores, dim=0).unsqueeze(2) * members).sum(0)
 
 
 def make_head(kind: str, n: int, classes: int) -> nn.Module:
@@ -48,10 +52,10 @@ def make_head(kind: str, n: int, classes: int) -> nn.Module:
     return AttentionHead(classes) if kind == "attention" else MeanHead()
 
 
-def head_cost(kind: str, n: int, classes: int) -> Cost:
+def head_cost(kind: str, n: int, classes: int, pixels: int = 1) -> Cost:
     if kind == "linear":
-        return Cost(params=n * n * classes + n, macs=n * n * classes, activations=n)
+        return Cost(params=n * n * classes + n, macs=n * n * classes * pixels, activations=n * pixels)
     if kind == "attention":
-        width = ATTENTION_WIDTH
-        return Cost(params=2 * width * classes, macs=(n + 1) * width * classes, activations=(n + 1) * width)
+        values = (n + 1) * ATTENTION_WIDTH * pixels
+        return Cost(params=2 * ATTENTION_WIDTH * classes, macs=values * classes, activations=values)
     return Cost()

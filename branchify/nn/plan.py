@@ -64,7 +64,7 @@ class Plan:
     """The split, widths and groups of an ensemble, and every deviation with its reason."""
 
     split: str
-    input_size: tuple[int, int, int]
+    input_size: tuple[int, ...]
     widths: str
     head: str
     tolerance: float

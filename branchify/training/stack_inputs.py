@@ -11,7 +11,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.utils import natural_key
 from torch import Tensor, nn
 
-from branchify._utils.checks import check_input_size
+from branchify._utils.checks import check_image_size
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import default_input_size
 from branchify.data.datasets import BUILT_IN, LabelledData, Sample, open_dataset
@@ -82,7 +82,7 @@ def describe(model: nn.Module, changes: dict[str, Any]) -> None:
     }
     given = {name: value for name, value in changes.items() if value is not None}
     chosen = getattr(model, "preprocessing", library) | given
-    channels, *_ = chosen["input_size"] = check_input_size(chosen["input_size"])
+    channels, *_ = chosen["input_size"] = check_image_size(chosen["input_size"])
     for name in ("mean", "std"):
         values = tuple(chosen[name])
         if name in given and len(values) not in (1, channels):

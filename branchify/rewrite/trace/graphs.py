@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from branchify._utils.checks import InputSize
-from branchify._utils.introspect import first_weight, format_size, private_copy
+from branchify._utils.introspect import advice_on_input_size, first_weight, format_size, private_copy
 from branchify.errors import BranchifyError, summarise
 from branchify.rewrite.trace.classifier import keep_eval_logits, keep_train_logits, logits_node, require_cnn
 from branchify.rewrite.trace.fidelity import first_unfaithful
@@ -94,7 +94,7 @@ def _explained(tracer: ValueTracer) -> Iterator[None]:
     except DoesNotRun as failure:
         raise BranchifyError(
             f"The model does not run at input size {size}: {failure.path or 'forward'} "
-            f"raised {summarise(failure.cause)}. Pass an input_size (channels, height, width) that it takes."
+            f"raised {summarise(failure.cause)}. {advice_on_input_size(tracer.root)}"
         ) from failure.cause
     except DataDependent as error:
         raise BranchifyError(
