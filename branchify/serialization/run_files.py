@@ -21,6 +21,7 @@ class RunFiles:
         self.metrics_file = path / "metrics.csv"
         self.model_file = path / "model.safetensors"
         self.stack_file = path / "stack.safetensors"
+        self.predictor_file = path / "predictor.safetensors"
         self.snapshots = path / SNAPSHOTS
 
     def read_settings(self) -> dict[str, Any]:
