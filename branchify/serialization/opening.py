@@ -1,0 +1,22 @@
+"""Open whatever a user names as a trained model: a run's folder, a saved model or an ONNX file."""
+
+import os
+
+from torch import nn
+
+from branchify.errors import BranchifyError
+from branchify.serialization.files import load
+from branchify.serialization.onnx_files import OnnxModel
+from branchify.serialization.run_files import model_file_of
+
+
+def open_model(path: str | os.PathLike[str], source: nn.Module | None = None) -> nn.Module:
+    """In eval mode, on the CPU, with its `ModelInfo`. `source` is as for `load`."""
+    file = model_file_of(path)
+    if file.suffix.lower() == ".onnx":
+        return OnnxModel(file).eval()
+    if file.suffix.lower() == ".pt2":
+        raise BranchifyError(
+            f"Opening {file} could run code in it. Give the run, the saved model or an ONNX file instead."
+        )
+    return load(file, source).eval()
