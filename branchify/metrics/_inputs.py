@@ -1,0 +1,57 @@
+"""Tensors, arrays and lists as checked float64 tensors on the CPU."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from branchify.errors import BranchifyError, summarise
+
+Values = Tensor | ArrayLike
+# bfloat16 rounds each probability to three digits.
+_SUM_TOLERANCE = 0.02
+
+
+def as_tensor(values: Values) -> Tensor:
+    """On the CPU. A list of tensors, such as a deep ensemble's outputs, is stacked."""
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            values = torch.stack(list(values))
+        return values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BranchifyError(f"Expected numbers in a tensor or an array ({summarise(error)}).") from error
+
+
+def as_scores(values: Values, *ndims: int) -> Tensor:
+    tensor = as_tensor(values).double()
+    if tensor.ndim not in ndims or not tensor.numel():
+        wanted = " or ".join({1: "(B,)", 2: "(B, classes)", 3: "(N, B, classes)"}[ndim] for ndim in ndims)
+        raise BranchifyError(f"Expected values of shape {wanted}, none empty; got {tuple(tensor.shape)}.")
+    if not tensor.isfinite().all():
+        raise BranchifyError("The predictions hold NaN or infinity. Check the model that made them.")
+    return tensor
+
+
+def are_probabilities(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and (values.sum(-1) - 1).abs().max() <= _SUM_TOLERANCE)
+
+
+def as_probabilities(values: Values, *ndims: int) -> Tensor:
+    p = as_scores(values, *ndims)
+    if not are_probabilities(p):
+        raise BranchifyError(
+            "Expected probabilities that sum to 1 on the last axis. Pass logits.softmax(-1)."
+        )
+    return p
+
+
+def as_labels(labels: Values, scores: Tensor) -> Tensor:
+    y, (batch, classes) = as_tensor(labels), scores.shape
+    if y.shape != (batch,) or y.is_floating_point() or y.long().min() < 0 or y.long().max() >= classes:
+        raise BranchifyError(f"labels must be {batch} integer class indices from 0 to {classes - 1}.")
+    return y.long()
+
+
+def labelled(probs: Values, labels: Values) -> tuple[Tensor, Tensor]:
+    p = as_probabilities(probs, 2)
+    return p, as_labels(labels, p)

@@ -1,0 +1,114 @@
+"""Accuracy, calibration and diversity, for one class an input."""
+
+from itertools import combinations
+from math import exp, log
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from branchify._utils.checks import check_count
+from branchify.errors import BranchifyError
+from branchify.metrics._inputs import (
+    Values,
+    are_probabilities,
+    as_labels,
+    as_probabilities,
+    as_scores,
+    labelled,
+)
+
+_TEMPERATURES = (0.01, 100.0)
+
+
+def accuracy(probs: Values, labels: Values) -> float:
+    """The fraction of samples whose likeliest class is right."""
+    p, y = labelled(probs, labels)
+    return (p.argmax(-1) == y).double().mean().item()
+
+
+def nll(probs: Values, labels: Values) -> float:
+    """The mean negative log-likelihood, in nats. A probability of 0 counts as float64's smallest."""
+    p, y = labelled(probs, labels)
+    return -p.gather(1, y[:, None]).clamp(min=torch.finfo(p.dtype).tiny).log().mean().item()
+
+
+def brier(probs: Values, labels: Values) -> float:
+    """The mean squared distance from the one-hot label, summed over classes: from 0 to 2."""
+    p, y = labelled(probs, labels)
+    return (p.square().sum(1) - 2 * p.gather(1, y[:, None])[:, 0] + 1).mean().item()
+
+
+def reliability(probs: Values, labels: Values, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean confidence, accuracy and sample count in equal bins of confidence, each (low, high].
+
+    An empty bin's confidence and accuracy are NaN.
+    """
+    p, y = labelled(probs, labels)
+    confidence, predicted = p.max(1)
+    return binned(confidence, predicted == y, check_count("bins", bins, 10**6))
+
+
+def binned(confidence: Tensor, right: Tensor, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:
+    """`reliability`, from each sample's top probability and whether it was right."""
+    index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+    counts = index.bincount(minlength=bins)
+    return index.bincount(confidence, bins) / counts, index.bincount(right.double(), bins) / counts, counts
+
+
+def ece(probs: Values, labels: Values, bins: int = 15) -> float:
+    """The expected calibration error: the mean gap between confidence and accuracy over `reliability`."""
+    return mean_gap(*reliability(probs, labels, bins))
+
+
+def mean_gap(confidence: Tensor, right: Tensor, counts: Tensor) -> float:
+    return (((confidence - right).abs() * counts).nansum() / counts.sum()).item()
+
+
+def member_accuracy(member_probs: Values, labels: Values) -> list[float]:
+    return [accuracy(probs, labels) for probs in as_probabilities(member_probs, 3)]
+
+
+def disagreement(member_probs: Values) -> float:
+    """The fraction of samples that two members classify differently, as a mean over all pairs."""
+    return torch.stack([a.argmax(1) != b.argmax(1) for a, b in _pairs(member_probs)]).double().mean().item()
+
+
+def cosine_similarity(member_probs: Values) -> float:
+    """The cosine between two members' probabilities, as a mean over samples and pairs."""
+    return torch.stack([F.cosine_similarity(a, b) for a, b in _pairs(member_probs)]).mean().item()
+
+
+def entropy(probs: Values) -> Tensor:
+    """Each sample's predictive entropy in nats, (B,). Given members, that of their mean probabilities."""
+    p = as_probabilities(probs, 2, 3)
+    result: Tensor = torch.special.entr(p.mean(0) if p.ndim == 3 else p).sum(-1)
+    return result
+
+
+def mutual_information(member_probs: Values) -> Tensor:
+    """For each sample, the part of the entropy that comes from the members' disagreement, (B,)."""
+    p = as_probabilities(member_probs, 3)
+    return (entropy(p) - torch.stack([entropy(member) for member in p]).mean(0)).clamp(min=0)
+
+
+def fit_temperature(logits: Values, labels: Values) -> float:
+    """The T, from 0.01 to 100, that minimises the NLL of `softmax(logits / T)`. Fit it on held-out data."""
+    z = as_scores(logits, 2)
+    y = as_labels(labels, z)
+    if are_probabilities(z):
+        raise BranchifyError("fit_temperature takes logits, and these sum to 1. Pass probs.log().")
+    low, high = map(log, _TEMPERATURES)
+    # The NLL is convex in 1 / T, so bisect on the sign of its slope.
+    for _ in range(40):
+        middle = (low + high) / 2
+        slope = ((z / exp(middle)).softmax(1) * z).sum() - z.gather(1, y[:, None]).sum()
+        low, high = (middle, high) if slope > 0 else (low, middle)
+    return exp(low)
+
+
+def _pairs(member_probs: Values) -> list[tuple[Tensor, Tensor]]:
+    members = as_probabilities(member_probs, 3)
+    if len(members) < 2:
+        raise BranchifyError("Diversity needs two members or more; got one.")
+    return list(combinations(members, 2))
