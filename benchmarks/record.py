@@ -1,4 +1,7 @@
-"""Result files: JSON that says where it was measured, with one result a line so that diffs stay readable."""
+"""Result files: JSON with one result a line, each with the machine and commit that measured it.
+
+A file lists each environment once, and a row refers to its own by position.
+"""
 
 import json
 import os
@@ -30,9 +33,17 @@ def environment(*packages: str) -> dict[str, Any]:
 
 
 def write(path: Path, about: dict[str, Any], rows: list[Row]) -> None:
-    lines = ",\n".join(map(json.dumps, rows))
+    """New rows were measured in `about`. Those that came from `read` keep their own environment."""
+    environments: list[dict[str, Any]] = []
+    lines = []
+    for row in rows:
+        own = row.get("environment", about)
+        if own not in environments:
+            environments.append(own)
+        lines.append(json.dumps(row | {"environment": environments.index(own)}))
+    results = ",\n".join(lines)
     draft = path.with_suffix(".draft")
-    draft.write_text(f'{{"environment": {json.dumps(about)}, "results": [\n{lines}\n]}}\n')
+    draft.write_text(f'{{"environments": {json.dumps(environments)}, "results": [\n{results}\n]}}\n')
     draft.replace(path)
 
 
@@ -41,11 +52,15 @@ def rounded(row: Row) -> Row:
 
 
 def read(path: Path) -> list[Row]:
-    return json.loads(path.read_text())["results"]
+    document = json.loads(path.read_text())
+    return [
+        row | {"environment": document["environments"][row["environment"]]} for row in document["results"]
+    ]
 
 
 def environment_of(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text())["environment"]
+    """That of the file's last row."""
+    return read(path)[-1]["environment"]
 
 
 def matching(rows: list[Row], label: Row) -> list[Row]:

@@ -14,9 +14,15 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     return "\n".join([lines[0], "|---" * (lines[0].count("|") - 1) + "|", *lines[1:]])
 
 
-def measured_on(path: Path) -> str:
-    about = record.environment_of(path)
-    return ", ".join(value if key == "hardware" else f"{key} {value}" for key, value in about.items())
+def measured_on(source: Path | list[record.Row]) -> str:
+    """Every commit, machine and library version behind some rows, or behind a file's."""
+    rows = record.read(source) if isinstance(source, Path) else source
+    values: dict[str, dict[str, None]] = {}
+    for row in rows:
+        for key, value in row["environment"].items():
+            values.setdefault(key, {})[str(value)] = None
+    listed = {key: " and ".join(found) for key, found in values.items()}
+    return ", ".join(text if key == "hardware" else f"{key} {text}" for key, text in listed.items())
 
 
 def mean(rows: list[record.Row], key: str) -> float:
