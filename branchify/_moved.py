@@ -1,11 +1,13 @@
-"""Import paths of earlier releases, which programs and pickles still name. Each leads to today's module."""
+"""Import paths and names of earlier releases, which programs and pickles still use. Each leads to today's."""
 
 import importlib
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 MODULES = {
     "deploy": "serialization",
@@ -65,6 +67,23 @@ MODULES = {
     "training.scoring": "evaluation.scoring",
 }
 
+# Classes and functions that were renamed, or that left their module.
+NAMES = {
+    "cost.report.Comparison": "cost.report.CostPair",
+    "inference.capture.Outputs": "inference.capture.TupleOutputs",
+    "models.paper.DenseLayer": "nn.paper_blocks.DenseLayer",
+    "models.paper.PreActBlock": "nn.paper_blocks.PreActBlock",
+    "rehearsal.rehearse": "_utils.dry_run.dry_run",
+    "rewrite.build.Builder": "rewrite.build.builder.Builder",
+    "rewrite.solve.solve_paper": "rewrite.solve.solver.solve_paper",
+    "rewrite.solve.solve_parity": "rewrite.solve.solver.solve_parity",
+    "rewrite.trace.Trace": "rewrite.trace.graphs.Trace",
+    "rewrite.trace.trace": "rewrite.trace.graphs.trace",
+    "training.images.Preprocessing": "nn.preprocessing.Preprocessing",
+    "training.run_folder.Checkpoint": "training.run_folder.ResumeState",
+    "training.run_folder.model_file_of": "serialization.run_files.model_file_of",
+}
+
 
 class _Aliases(MetaPathFinder, Loader):
     def find_spec(
@@ -75,10 +94,26 @@ class _Aliases(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         # The import system returns whatever a module leaves under its name.
-        old = module.__name__.removeprefix("branchify.")
-        sys.modules[module.__name__] = importlib.import_module(f"branchify.{MODULES[old]}")
+        sys.modules[module.__name__] = _module(module.__name__.removeprefix("branchify."))
+
+
+def _module(path: str) -> ModuleType:
+    """Today's module for a path below branchify, old or new. The empty path is the package itself."""
+    return importlib.import_module(f"branchify.{MODULES.get(path, path)}".rstrip("."))
+
+
+def _old_attribute(owner: str, name: str) -> Any:
+    path = f"{owner}.{name}".lstrip(".")
+    if path in MODULES:
+        return _module(path)
+    if path in NAMES:
+        module, _, new_name = NAMES[path].rpartition(".")
+        return getattr(_module(module), new_name)
+    raise AttributeError(f"module {_module(owner).__name__!r} has no attribute {name!r}")
 
 
 def install() -> None:
     # First, or a file below an aliased package would be run a second time under its old name.
     sys.meta_path.insert(0, _Aliases())
+    for owner in {path.rpartition(".")[0] for path in (*MODULES, *NAMES)}:
+        vars(_module(owner))["__getattr__"] = partial(_old_attribute, owner)
