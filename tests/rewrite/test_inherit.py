@@ -7,14 +7,36 @@ import branchify
 from benchmarks.catalogue import build
 from tests.support import SMALL, Apply, randomise_scales, same_weights, small_net
 
+LARGER = ["mobilenetv3_small_050", "convnext_atto", "efficientnet_cc_b0_4e"]
 
-@pytest.mark.parametrize(
-    "spec", ["resnet10t", "mobilenetv3_small_050", "convnext_atto", "efficientnet_cc_b0_4e"]
-)
+
+@pytest.mark.parametrize("spec", ["resnet10t", *(pytest.param(s, marks=pytest.mark.zoo) for s in LARGER)])
 def test_one_branch_is_the_source_however_its_weights_are_rescaled(spec):
     source, images = randomise_scales(build(spec)).eval(), torch.randn(2, 3, 64, 64)
     rebuilt = branchify.transform(source, n=1, init="inherit")
-    torch.testing.assert_close(rebuilt(images), source(images), rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(rebuilt(images), source(images), rtol=1e-4, atol=1e-5)
+
+
+SHARING = {
+    "one conv, two norms": lambda m, x: m.norm2(m.conv1(m.norm1(m.conv1(x)).relu())),
+    "two convs, one norm": lambda m, x: m.norm1(m.conv2(m.norm1(m.conv1(x)).relu())),
+    "a conv with and without its norm": lambda m, x: m.conv1(m.norm1(m.conv1(x))),
+    "a norm with and without its conv": lambda m, x: m.norm1(m.norm1(m.conv1(x)).relu()),
+    "a weight read directly": lambda m, x: m.norm1(m.conv1(x)) + F.conv2d(x, m.conv1.weight),
+    "a second reader in train mode": lambda m, x: m.norm1(y := m.conv1(x)) + (y if m.training else 0),
+}
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_one_branch_is_the_source_when_layers_are_shared(sharing, images):
+    convs = {name: nn.Conv2d(8, 8, 1) for name in ("conv1", "conv2")}
+    norms = {name: nn.BatchNorm2d(8) for name in ("norm1", "norm2")}
+    source = randomise_scales(small_net(Apply(SHARING[sharing], **convs, **norms), widths=(8, 8, 8)))
+    source.middle.conv1.weight.data *= 5
+    rebuilt = branchify.transform(source, n=1, init="inherit", input_size=SMALL, tolerance=0.1)
+    for training in (False, True):
+        found, expected = rebuilt.train(training)(images), source.train(training)(images)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_large_weights_before_a_norm_return_to_a_fresh_layers_size():

@@ -1,19 +1,19 @@
 """Start each branch from its own selection of the source's channels."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import prod, sqrt
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from branchify._utils.introspect import tensors_of
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.rules.registry import Dims
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.widths import Dim, Sizes, Space, runs, size_of
 from branchify.rewrite.build.initialise import FreshWeights
 from branchify.rewrite.solve.cost_model import Choice
-from branchify.rewrite.trace.node_facts import module_of
 
 # Relative to a weight's spread. Two copies of one channel would otherwise stay equal for ever.
 _NOISE = 0.1
@@ -88,9 +88,15 @@ class InheritedWeights:
         if name == "weight" and layer and layer.connection:
             values = _diagonal_blocks(values, shape, size_of(layer.connection.outputs, self.sizes)).float()
             return self._rescaled(owner, values, old, groups)
-        norm = self.inheritance.feeds.get(owner)
-        power = {"bias": 1 if norm else 0, "running_mean": 1, "running_var": 2}.get(name, 0)
-        return values * self.gains[owner] ** power if power and owner in self.gains else values
+        if owner not in self.gains:
+            return values
+        gain = self.gains[owner]
+        if name == "running_var":
+            # The norm divides by the root of variance + eps, so that sum is what must follow the gain.
+            eps: float = vars(self.inheritance.source.get_submodule(owner))["eps"]
+            return (gain**2 * (values + eps) - eps).clamp(min=0)
+        follows_gain = name == "running_mean" or (name == "bias" and owner in self.inheritance.feeds)
+        return values * gain if follows_gain else values
 
     def _indices(self, dim: Dim) -> Tensor:
         parts = []
@@ -136,10 +142,29 @@ def _diagonal_blocks(weight: Tensor, shape: tuple[int, ...], outputs: int) -> Te
 
 
 def _layers_before_norms(source: nn.Module, channels: Channels, split: Split) -> Iterator[tuple[str, str]]:
-    """Each layer that only a BatchNorm reads, with that norm. Subclasses may rescale for themselves."""
-    for node in split.eval_cut.tail:
-        user, *others = node.users or [node]
-        if others or not isinstance(module_of(user, source), nn.modules.batchnorm._BatchNorm):
+    """Each layer and BatchNorm that only ever meet each other, so that the norm can undo a gain."""
+    nodes = [node for cut in split.cuts for node in cut.tail]
+    readers: dict[str, set[str | None]] = defaultdict(set)
+    feeders: dict[str, set[str | None]] = defaultdict(set)
+    for node in nodes:
+        if path := _called(node):
+            readers[path].update(map(_called, node.users))
+            feeders[path].update(map(_called, node.all_input_nodes))
+    read_directly = {str(node.target).rpartition(".")[0] for node in nodes if node.op == "get_attr"}
+    owners = Counter(id(tensor) for _, tensor in tensors_of(source))
+
+    def is_private(path: str) -> bool:
+        is_tied = any(owners[id(tensor)] > 1 for _, tensor in tensors_of(source.get_submodule(path)))
+        return path in channels.layers and path not in read_directly and not is_tied
+
+    for layer, (norm, *others) in ((path, found) for path, found in readers.items() if found):
+        if others or norm is None or feeders[norm] != {layer} or not (is_private(layer) and is_private(norm)):
             continue
-        if type(module_of(node, source)) in (nn.Conv2d, nn.Linear) and user.target in channels.layers:
-            yield str(node.target), str(user.target)
+        # Subclasses may rescale for themselves.
+        is_plain = type(source.get_submodule(layer)) in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+        if is_plain and isinstance(source.get_submodule(norm), nn.modules.batchnorm._BatchNorm):
+            yield layer, norm
+
+
+def _called(node: fx.Node) -> str | None:
+    return str(node.target) if node.op == "call_module" else None
