@@ -4,6 +4,7 @@ Each side takes the weight decay that scores best on validation with the first s
 test split. Every row is saved as it comes, and a run that is stopped goes on from its last epoch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations
@@ -14,12 +15,12 @@ import typer
 from torch import Tensor
 
 import branchify
-from benchmarks import record
-from benchmarks.cifar_subset import make_subset, small_resnet
+from benchmarks import cifar_subset, fashion_subset, record
+from benchmarks.cifar_subset import small_resnet
 from branchify import metrics
 
 SEEDS = range(5)
-WIDTH = 24
+WIDTH = 16
 BRANCHES = {"plain": 1, "branched": 3}
 SETTINGS = {
     "recipe": "cifar",
@@ -33,13 +34,17 @@ SETTINGS = {
 
 @dataclass(frozen=True)
 class Protocol:
+    make_subset: Callable[[Path, Path, int], Path]
     classes: int
     train_images: int  # for each class
     epochs: int
     weight_decays: tuple[float, ...]
 
 
-PROTOCOLS = {"cifar": Protocol(20, 50, 70, (2e-3, 6e-3))}
+PROTOCOLS = {
+    "cifar": Protocol(cifar_subset.make_subset, 20, 50, 60, (2e-3, 6e-3)),
+    "fashion": Protocol(fashion_subset.make_subset, 10, 60, 45, (2e-3,)),
+}
 
 
 @dataclass(frozen=True)
@@ -120,9 +125,9 @@ def main(data_name: str, source: Path, work: Path, file: Path = record.RESULTS /
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     protocol, best = PROTOCOLS[data_name], {}
+    protocol.make_subset(source, work / f"data-{data_name}", protocol.train_images)
     for arm in BRANCHES:
         candidates = [Run(data_name, work, arm, decay) for decay in protocol.weight_decays]
-        make_subset(source, candidates[0].data, protocol.train_images)
         best[arm] = max(candidates, key=lambda run: measured(file, [run], "val")["accuracy"])
     for run in best.values():
         measured(file, [run], "train")
