@@ -87,17 +87,27 @@ class Task:
             errors = F.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=weight, reduction="none")
         return errors.where(labelled, 0).sum() / labelled.sum().clamp_min(1)
 
-    def divergence(self, student: Tensor, teacher: Tensor, temperature: float = 1.0) -> Tensor:
-        """The mean of `t^2 * KL(teacher || student)` at temperature t. For regression, the squared gap."""
+    def divergence(
+        self, student: Tensor, teacher: Tensor, temperature: float = 1.0, where: Tensor | None = None
+    ) -> Tensor:
+        """The mean of `t^2 * KL(teacher || student)` at temperature t. For regression, the squared gap.
+
+        `student` may have a leading axis of members. `where` marks the labels that count.
+        """
         if self.kind == "regression":
-            return F.mse_loss(student, teacher)
-        student, teacher = student / temperature, teacher / temperature
-        if self.kind == "multiclass":
-            gaps = _kl_terms(teacher.log_softmax(CLASS_AXIS), student.log_softmax(CLASS_AXIS)).sum(CLASS_AXIS)
+            gaps = (student - teacher).square()
         else:
-            present = _kl_terms(F.logsigmoid(teacher), F.logsigmoid(student))
-            gaps = present + _kl_terms(F.logsigmoid(-teacher), F.logsigmoid(-student))
-        return temperature**2 * gaps.mean()
+            gaps = temperature**2 * self._kl(student / temperature, teacher / temperature)
+        if where is None:
+            return gaps.mean()
+        return gaps.where(where, 0).sum() / where.expand_as(gaps).sum().clamp_min(1)
+
+    def _kl(self, student: Tensor, teacher: Tensor) -> Tensor:
+        if self.kind == "multiclass":
+            axis = CLASS_AXIS - teacher.ndim  # counted from the end, so that it holds for members too
+            return _kl_terms(teacher.log_softmax(axis), student.log_softmax(axis)).sum(axis)
+        present = _kl_terms(F.logsigmoid(teacher), F.logsigmoid(student))
+        return present + _kl_terms(F.logsigmoid(-teacher), F.logsigmoid(-student))
 
     def _cross_entropy(
         self, logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float

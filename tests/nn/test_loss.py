@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributions import Bernoulli, kl_divergence
 
 from branchify import BranchifyError, SelfDistillationLoss
 
@@ -72,3 +73,80 @@ def test_extreme_half_precision_logits():
 def test_bad_input(call, message):
     with pytest.raises(BranchifyError, match=message):
         call()
+
+
+def test_pixels_count_like_images_and_ignored_ones_not_at_all():
+    members = torch.randn(3, 2, 4, 5, 6, requires_grad=True)
+    masks = torch.randint(4, (2, 5, 6), dtype=torch.uint8)
+    masks[:, :2] = 255
+    weight = torch.tensor([1.0, 2, 3, 4])
+    loss = SelfDistillationLoss(ignore_index=255, weight=weight)(members, masks)
+    labelled = masks != 255
+    expected = SelfDistillationLoss(weight=weight)(members.movedim(2, -1)[:, labelled], masks[labelled])
+    torch.testing.assert_close(loss, expected)
+    assert not torch.autograd.grad(loss, members)[0][..., :2, :].any()
+    assert SelfDistillationLoss(ignore_index=255)(members, torch.full_like(masks, 255)) == 0
+
+
+def test_tags_follow_bernoulli_distributions():
+    members, tags = torch.randn(3, 5, 4, 2), torch.randint(2, (5, 4, 2))
+    teacher = Bernoulli(logits=members.mean(0) / 2)
+    expected = sum(
+        -Bernoulli(logits=branch).log_prob(tags.float()).mean()
+        + 0.5 * 4 * kl_divergence(teacher, Bernoulli(logits=branch / 2)).mean()
+        for branch in members
+    )
+    torch.testing.assert_close(SelfDistillationLoss(2, 0.5, task="multilabel")(members, tags), expected)
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 1)])
+def test_one_logit_is_two_classes(shape):
+    members, labels = torch.randn(3, 5, 1), torch.randint(2, (5,))
+    expected = SelfDistillationLoss()(F.pad(members, (1, 0)), labels)
+    torch.testing.assert_close(SelfDistillationLoss()(members, labels.view(shape).float()), expected)
+
+
+def test_regression_is_squared_error_and_never_broadcasts():
+    members, values = torch.randn(3, 5, 1), torch.randn(5)
+    expected = sum(F.mse_loss(m[:, 0], values) + 0.3 * F.mse_loss(m, members.mean(0)) for m in members)
+    torch.testing.assert_close(SelfDistillationLoss(alpha=0.3, task="regression")(members, values), expected)
+    with pytest.raises(BranchifyError, match=r"shaped like the outputs, \(5, 2\)"):
+        SelfDistillationLoss(task="regression")(torch.randn(3, 5, 2), values)
+
+
+@pytest.mark.parametrize(
+    ("link", "task", "target"),
+    [
+        (lambda z: z.softmax(1), "multiclass", torch.tensor([0, 3, 1])),
+        (torch.sigmoid, "multilabel", torch.eye(4)[:3]),
+    ],
+)
+def test_a_final_softmax_or_sigmoid_is_not_applied_twice(link, task, target):
+    logits = torch.randn(2, 3, 4, requires_grad=True)
+    expected, loss = SelfDistillationLoss(task=task)(logits, target), SelfDistillationLoss(task=task)
+    probabilities = torch.stack([link(branch) for branch in logits])
+    torch.testing.assert_close(loss(probabilities, target), expected)
+    torch.testing.assert_close(loss(probabilities.detach(), target), expected)
+    torch.testing.assert_close(loss(logits.detach(), target), expected)
+
+
+def test_class_indices_teach_a_model_that_ends_in_a_sigmoid():
+    logits, labels = torch.randn(1, 3, 4, requires_grad=True), torch.tensor([0, 9, 1])
+    expected = F.binary_cross_entropy(logits[0, ::2].sigmoid(), torch.eye(4)[:2])
+    torch.testing.assert_close(SelfDistillationLoss(ignore_index=9)(logits.sigmoid(), labels), expected)
+
+
+def test_a_criterion_replaces_the_supervised_term_alone():
+    from monai.losses import DiceLoss
+
+    members, masks = torch.randn(3, 2, 4, 5, 6), torch.randint(4, (2, 1, 5, 6))
+    dice = DiceLoss(softmax=True, to_onehot_y=True)
+    distillation = SelfDistillationLoss()(members, masks) - SelfDistillationLoss(alpha=0)(members, masks)
+    expected = sum(dice(branch, masks) for branch in members) + distillation
+    torch.testing.assert_close(SelfDistillationLoss(criterion=dice)(members, masks), expected)
+
+
+@pytest.mark.parametrize(("shape", "target"), [((3, 1, 4), [2]), ((3, 4, 1), [0, 1, 1, 0]), ((3, 1, 1), [1])])
+def test_squeezed_outputs_have_the_same_loss(shape, target):
+    members, loss = torch.randn(shape), SelfDistillationLoss()
+    assert loss(members.squeeze(), torch.tensor(target)) == loss(members, torch.tensor(target))
