@@ -4,6 +4,7 @@ from branchify import _moved, metrics, schedules, stacking
 from branchify.cost.audit import audit
 from branchify.cost.report import Report
 from branchify.errors import BranchifyError
+from branchify.evaluation.calibration.calibrate import calibrate
 from branchify.evaluation.evaluate import evaluate
 from branchify.evaluation.scoring import Evaluation
 from branchify.inference.export import export
@@ -28,6 +29,7 @@ __all__ = [
     "SelfDistillationLoss",
     "TrainingResult",
     "audit",
+    "calibrate",
     "evaluate",
     "export",
     "load",

@@ -36,6 +36,12 @@ def check_number(name: str, value: object, *, most: float = 1e6, above_zero: boo
     return number
 
 
+def check_fraction(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise BranchifyError(f"{name} must be above 0 and below 1, as 0.05 is for 5%; got {value!r}.")
+    return float(value)
+
+
 def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise BranchifyError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}.")

@@ -1,6 +1,7 @@
 """Inputs and labels, from batches as data loaders give them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight
 from branchify.errors import BranchifyError, summarise
-from branchify.nn.stack import logits_of
+from branchify.nn.outputs import main_output, with_batch_axis
 
 Batches = Iterable[Any]
 
@@ -39,6 +40,7 @@ def _part(batch: Any, position: int, keys: tuple[str, ...]) -> Tensor:
 
 @torch.no_grad()
 def forward(model: nn.Module, inputs: Tensor) -> Tensor:
+    """The model's main output, with its batch axis, from inputs on any device and in any precision."""
     like = first_weight(model)
     try:
         output = model(inputs.to(like.device, like.dtype if inputs.is_floating_point() else None))
@@ -46,33 +48,48 @@ def forward(model: nn.Module, inputs: Tensor) -> Tensor:
         raise BranchifyError(
             f"The model does not run on a batch of shape {tuple(inputs.shape)} ({summarise(error)})."
         ) from error
-    if not isinstance(logits := logits_of(output), Tensor):
-        raise BranchifyError(
-            f"The model returns a {type(output).__name__}. Wrap it in a module that returns the logits."
-        )
-    return logits
+    return with_batch_axis(main_output(output), len(inputs))
 
 
 def predict(model: nn.Module, data: Batches) -> tuple[Tensor, Tensor]:
     """Log-probabilities and labels, on the CPU."""
     pairs = [(forward(model, inputs_of(b)).float().log_softmax(-1).cpu(), labels_of(b)) for b in data]
     if not pairs:
-        raise BranchifyError("The data gave no batches. Pass a DataLoader or a list that is not empty.")
+        raise _no_batches()
     log_probs, labels = (torch.cat(parts) for parts in zip(*pairs, strict=True))
     if log_probs.ndim != 2:
         raise BranchifyError(f"The model must give (batch, classes) logits; got {tuple(log_probs.shape)}.")
-    classes = log_probs.shape[1]
-    if (
-        labels.shape != (len(log_probs),)
-        or labels.is_floating_point()
-        or not 0 <= labels.min() <= labels.max() < classes
-    ):
+    return log_probs, class_indices(labels, *log_probs.shape)
+
+
+def class_indices(labels: Tensor, count: int, classes: int) -> Tensor:
+    """As (count,) integers. A column, and whole numbers held as floats, are how one logit is labelled."""
+    flat = labels.reshape(-1)
+    are_whole = len(labels) == len(flat) == count and bool((flat == flat.long()).all())
+    if not are_whole or not 0 <= flat.long().min() <= flat.long().max() < classes:
         raise BranchifyError(f"The labels must be class indices from 0 to {classes - 1}, one for each input.")
-    return log_probs, labels.long()
+    return flat.long()
 
 
 def repeatable(data: Batches) -> Batches:
     """A generator is kept in memory, since it would be empty on the second pass."""
+    _require_batches(data)
+    return list(data) if hasattr(data, "__next__") else data
+
+
+def first_and_all(data: Batches) -> tuple[Any, Iterator[Any]]:
+    """A look at the first batch that does not use it up."""
+    _require_batches(data)
+    batches = iter(data)
+    if (first := next(batches, None)) is None:
+        raise _no_batches()
+    return first, chain([first], batches)
+
+
+def _require_batches(data: object) -> None:
     if not isinstance(data, Iterable) or isinstance(data, str | Tensor):
         raise BranchifyError(f"Expected batches, such as a DataLoader; got {type(data).__name__}.")
-    return list(data) if hasattr(data, "__next__") else data
+
+
+def _no_batches() -> BranchifyError:
+    return BranchifyError("The data gave no batches. Pass a DataLoader or a list that is not empty.")

@@ -104,6 +104,6 @@ def task_of(model: nn.Module, inputs: Tensor) -> Task:
             private_copy(model).eval() if any(m.training for m in model.modules()) and like.numel() else model
         )
         sample = inputs[:2].detach().to(like.device, copy=True)
-        if sample.is_floating_point() and like.numel():
+        if sample.is_floating_point():
             sample = sample.to(like.dtype).requires_grad_()
         return Task().seen_in(with_batch_axis(main_output(probe(sample)), len(sample)))

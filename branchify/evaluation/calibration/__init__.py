@@ -1,0 +1,1 @@
+"""Fit, on validation data, what a `Predictor` needs to keep its promises."""

@@ -1,0 +1,166 @@
+"""`branchify.calibrate`: from a classifier and validation data to a module that decides."""
+
+import warnings
+from itertools import chain
+from math import inf
+
+import torch
+from torch import Tensor, nn
+
+from branchify._utils.checks import check_fraction
+from branchify._utils.introspect import private_copy, unwrap
+from branchify.errors import BranchifyError
+from branchify.evaluation.calibration import risk as risk_control
+from branchify.evaluation.calibration import sets
+from branchify.metrics import fit_temperature
+from branchify.nn.batches import Batches, class_indices, first_and_all, forward, inputs_of, labels_of
+from branchify.nn.info import ModelInfo, task_of
+from branchify.nn.predictor import Predictor, ranking_score, unfamiliarity
+from branchify.nn.task import Task
+
+
+def calibrate(
+    model: nn.Module,
+    data: Batches,
+    risk: float | None = 0.05,
+    coverage: float | None = 0.9,
+    *,
+    per_class: bool = False,
+) -> Predictor:
+    """A module that gives `label`, `probs`, `confidence`, `accept`, `label_set` and `novelty`.
+
+    The promises hold for new inputs from the same source as `data`, and not under shift.
+
+    Args:
+        model: Any classifier: plain, branched, stacked or with early exit. It is left untouched.
+        data: Batches of (inputs, labels) that the model was not trained on. They are read once.
+        risk: With 95% confidence, at most this share of the accepted inputs is wrong. None accepts all.
+        coverage: The share of inputs whose `label_set` holds the true class. None keeps every class in it.
+        per_class: Whether `coverage` must hold for each class, and not only on average.
+
+    Raises:
+        BranchifyError: The data is too little for a promise, or the model is not a classifier.
+    """
+    risk = None if risk is None else check_fraction("risk", risk)
+    coverage = None if coverage is None else check_fraction("coverage", coverage)
+    source = unwrap(model)
+    predictor, logits, labels = _run(source.model if isinstance(source, Predictor) else source, data)
+    require_enough(len(labels), risk, coverage)
+    info = ModelInfo.of(source)
+
+    predictor.temperature = _temperature(logits, labels)
+    _fit_acceptance(predictor, logits, labels, risk)
+    _fit_confidence(predictor, logits, labels)
+    _fit_novelty(predictor, logits)
+    if coverage is not None:
+        thresholds = sets.fit_set_thresholds(logits, labels, coverage, per_class, info.class_names)
+        predictor.set_thresholds = thresholds
+
+    decisions = predictor.decide(logits)
+    calibration = {
+        "risk": risk,
+        "coverage": coverage,
+        "per_class": bool(per_class),
+        "inputs": len(labels),
+        "temperature": predictor.temperature,
+        "score": predictor.score,
+        "accepted": decisions.accept.double().mean().item(),
+        "set_size": decisions.label_set.sum(1).double().mean().item(),
+    }
+    device = next(chain(source.parameters(), source.buffers()), logits).device
+    predictor.set_thresholds = predictor.set_thresholds.to(device)
+    return info.with_changes(calibration=calibration).attach_to(predictor.eval())
+
+
+def require_enough(count: int, risk: float | None, coverage: float | None) -> None:
+    needs = {f"risk={risk}": risk_control.fewest_inputs(risk)} if risk else {}
+    needs |= {f"coverage={coverage}": sets.fewest_inputs(coverage)} if coverage else {}
+    promise = max(needs, key=lambda name: needs[name], default=None)
+    if promise and count < needs[promise]:
+        raise BranchifyError(
+            f"{promise} needs at least {needs[promise]} validation inputs, and there are {count}. "
+            "Add data, or ask for less. Several times that number lets far more inputs be accepted."
+        )
+
+
+def _run(model: nn.Module, data: Batches) -> tuple[Predictor, Tensor, Tensor]:
+    """A predictor that is yet to be fitted, and the logits and labels to fit it on."""
+    # An engine's module has no parameters that could change, and cannot always be copied.
+    own = private_copy(model).eval() if any(True for _ in model.parameters()) else model
+    first, batches = first_and_all(data)
+    outputs = forward(own, inputs_of(first))
+    task = task_of(own, inputs_of(first))
+    _require_classifier(task, outputs, labels_of(first))
+
+    predictor = Predictor(own, outputs.shape[1], task.gives_probabilities)
+    parts = [(predictor.logits_from(forward(own, inputs_of(b))).cpu(), labels_of(b)) for b in batches]
+    logits, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+    if not logits.isfinite().all():
+        raise BranchifyError("The model gives NaN or infinity on the validation data. Check its inputs.")
+    return predictor, logits, class_indices(labels, *logits.shape)
+
+
+def _require_classifier(task: Task, outputs: Tensor, labels: Tensor) -> None:
+    if task.kind == "regression":
+        found = "regression"
+    elif outputs.ndim > 2:
+        found = f"segmentation (the outputs have shape {tuple(outputs.shape)})"
+    elif outputs.shape[1] > 1 and (task.kind == "multilabel" or labels.shape == outputs.shape):
+        found = "multi-label outputs or labels"
+    else:
+        return
+    raise BranchifyError(
+        f"calibrate handles one class for each input, or one logit, and not {found}. "
+        "branchify.metrics scores the uncertainty of the other tasks from the members' outputs."
+    )
+
+
+def _temperature(logits: Tensor, labels: Tensor) -> float:
+    # With no error to learn from, the best temperature is 0 and every answer would look certain.
+    has_errors = (logits.argmax(1) != labels).any()
+    return fit_temperature(logits.log_softmax(1), labels) if has_errors else 1.0
+
+
+def _fit_acceptance(predictor: Predictor, logits: Tensor, labels: Tensor, risk: float | None) -> None:
+    if risk is None:
+        predictor.score, predictor.score_temperature = risk_control.choose_score(logits, labels)
+        return
+    acceptance = risk_control.fit_acceptance(logits, labels, risk)
+    predictor.score, predictor.score_temperature = acceptance.score, acceptance.temperature
+    predictor.accept_threshold = acceptance.threshold
+    if acceptance.threshold == inf:
+        errors = (logits.argmax(1) != labels).double().mean()
+        warnings.warn(
+            f"No input will be accepted: {len(labels):,} validation inputs, {errors:.1%} of them wrong, do "
+            f"not prove risk={risk} at any confidence. Add validation data, or allow a higher risk.",
+            stacklevel=3,
+        )
+
+
+def _fit_confidence(predictor: Predictor, logits: Tensor, labels: Tensor) -> None:
+    """Platt's rising curve from the score to the chance of being right. It changes no decision."""
+    from scipy.optimize import minimize
+
+    scores = ranking_score(logits / predictor.score_temperature, predictor.score).double()
+    right = logits.argmax(1) == labels
+    hits, misses = int(right.sum()), int((~right).sum())
+    targets = torch.where(right, (hits + 1) / (hits + 2), 1 / (misses + 2)).double()
+    mean, spread = _mean_and_spread(scores)
+    standard = (scores - mean) / spread
+
+    def loss(line: list[float]) -> float:
+        return nn.functional.binary_cross_entropy_with_logits(line[0] * standard + line[1], targets).item()
+
+    slope, offset = minimize(loss, [1.0, 0.0], bounds=[(0.01, None), (None, None)]).x.tolist()
+    predictor.confidence_slope = slope / spread
+    predictor.confidence_offset = offset - slope * mean / spread
+
+
+def _fit_novelty(predictor: Predictor, logits: Tensor) -> None:
+    predictor.novelty_is_energy = bool(logits.logsumexp(1).abs().max() > 0.05)
+    scores = unfamiliarity(logits, predictor.temperature, predictor.novelty_is_energy)
+    predictor.novelty_mean, predictor.novelty_std = _mean_and_spread(scores)
+
+
+def _mean_and_spread(values: Tensor) -> tuple[float, float]:
+    return values.mean().item(), max(values.std(correction=0).item(), 1e-6)

@@ -1,0 +1,83 @@
+"""The module that `calibrate` returns."""
+
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from branchify.nn.outputs import main_output
+
+SCORES = ("top probability", "normalised logit")
+_NORM = 4
+# A class that is masked with -inf would turn every score into NaN.
+_LOWEST_LOGIT = -1e4
+
+
+class Decision(NamedTuple):
+    label: Tensor  # (B,), the likeliest class
+    probs: Tensor  # (B, classes), after temperature scaling
+    confidence: Tensor  # (B,), the estimated chance that `label` is right
+    accept: Tensor  # (B,), whether `confidence` is high enough for the promised risk
+    label_set: Tensor  # (B, classes), whether each class is still in question
+    novelty: Tensor  # (B,), in standard deviations above the validation data's mean
+
+
+class Predictor(nn.Module):
+    """A classifier, `model`, and the thresholds that turn its logits into decisions. Use `calibrate`."""
+
+    set_thresholds: Tensor
+
+    def __init__(self, model: nn.Module, outputs: int, gives_probabilities: bool) -> None:
+        super().__init__()
+        self.model, self.outputs = model, outputs
+        self.gives_probabilities = gives_probabilities
+        self.temperature = 1.0
+        # The score that ranks inputs, and the logistic curve from it to `confidence`.
+        self.score, self.score_temperature = SCORES[0], 1.0
+        self.confidence_slope, self.confidence_offset = 1.0, 0.0
+        self.accept_threshold = -inf
+        self.register_buffer("set_thresholds", torch.full((max(outputs, 2),), -inf))
+        self.novelty_is_energy, self.novelty_mean, self.novelty_std = True, 0.0, 1.0
+
+    def forward(self, x: Tensor) -> Decision:
+        return self.decide(self.logits_from(main_output(self.model(x))))
+
+    def logits_from(self, outputs: Tensor) -> Tensor:
+        """(B, classes) in single precision. One logit becomes two, for no and yes."""
+        outputs = outputs.float().reshape(-1, self.outputs)
+        if self.outputs == 1:
+            logit = torch.logit(outputs, 1e-7) if self.gives_probabilities else outputs
+            return torch.cat([-logit / 2, logit / 2], 1)
+        logits = outputs.clamp_min(torch.finfo().tiny).log() if self.gives_probabilities else outputs
+        return logits.clamp_min(_LOWEST_LOGIT)
+
+    def decide(self, logits: Tensor) -> Decision:
+        score = ranking_score(logits / self.score_temperature, self.score)
+        novelty = unfamiliarity(logits, self.temperature, self.novelty_is_energy)
+        return Decision(
+            label=logits.argmax(1),
+            probs=(logits / self.temperature).softmax(1),
+            confidence=torch.sigmoid(self.confidence_slope * score + self.confidence_offset),
+            accept=score >= self.accept_threshold,
+            label_set=logits.log_softmax(1) >= self.set_thresholds,
+            novelty=(novelty - self.novelty_mean) / self.novelty_std,
+        )
+
+
+def ranking_score(logits: Tensor, kind: str) -> Tensor:
+    """Higher where the label is likelier to be right."""
+    if kind == "normalised logit":  # Cattelan and Silva, arXiv 2305.15508
+        centred = logits - logits.mean(1, keepdim=True)
+        return centred.amax(1) / (centred.pow(_NORM).sum(1) + 1e-20).pow(1 / _NORM)
+    # As log-odds, since the probability itself rounds to 1 for most inputs.
+    is_top = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(1, keepdim=True)
+    return logits.amax(1) - logits.masked_fill(is_top, -inf).logsumexp(1)
+
+
+def unfamiliarity(logits: Tensor, temperature: float, is_energy: bool) -> Tensor:
+    """The energy. Log-probabilities all have the same, so for them it is the entropy."""
+    if is_energy:
+        return -logits.logsumexp(1)
+    log_probs = (logits / temperature).log_softmax(1)
+    return -(log_probs.exp() * log_probs).sum(1)
