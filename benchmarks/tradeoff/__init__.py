@@ -1,0 +1,1 @@
+"""Accuracy against measured time: the same networks are trained, scored and timed."""
