@@ -22,7 +22,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import branchify
 from benchmarks import record
 from benchmarks.contenders import CASES, Case, contenders
-from benchmarks.speed_profile import siblings_as_one_call, time_by_kind
 from branchify._utils.timing import ratio, take_turns
 from branchify.bench.side_by_side import describe_device
 from branchify.bench.workloads import Task, inference, random_images, throughput_batch, training_step
@@ -88,15 +87,11 @@ def measure(case: Case, runtime: str, device: torch.device, dtype: torch.dtype) 
         tasks = {arm: make(images) for arm, make in prepared.items()}
         eager = {} if runtime in ("eager", "training") else {"eager": inference(models["source"], images)}
         times = take_turns(tasks | eager, device, SECONDS)
-        for arm, task in tasks.items():
+        for arm in tasks:
             row = {"arm": arm, "batch": batch, "milliseconds": 1000 * median(times[arm])}
             row |= {"ratio": asdict(ratio(times[arm], times["source"]))} | costs.get(arm, {})
             if eager:
                 row["to_eager"] = asdict(ratio(times[arm], times["eager"]))
-            if runtime == "optimized" and device.type == "cpu" and arm in ("source", "ensemble"):
-                row["profile"] = time_by_kind(task.func, images)
-                if arm == "ensemble":
-                    row["siblings"] = siblings_as_one_call(models[arm], images)
             yield row
 
 

@@ -21,6 +21,9 @@ MODULES = {
     "deploy.values": "serialization.values",
     "ensemble": "nn.ensemble",
     "heads": "nn.heads",
+    "inference.assembly": "inference.torch_engine",
+    "inference.cuda": "inference.torch_engine",
+    "inference.merging": "inference.fusing",
     "introspect": "_utils.introspect",
     "layers": "nn.layers",
     "limits": "_utils.checks",
@@ -70,7 +73,6 @@ MODULES = {
 # Classes and functions that were renamed, or that left their module.
 NAMES = {
     "cost.report.Comparison": "cost.report.CostPair",
-    "inference.capture.Outputs": "inference.capture.TupleOutputs",
     "models.paper.DenseLayer": "nn.paper_blocks.DenseLayer",
     "models.paper.PreActBlock": "nn.paper_blocks.PreActBlock",
     "rehearsal.rehearse": "_utils.dry_run.dry_run",

@@ -1,9 +1,14 @@
+import os
+
 import pytest
 import torch
 from hypothesis import Phase, settings
 
 import branchify
 from tests.support import SMALL, small_net
+
+# Some tests import the engines themselves.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 # No shrinking: it takes minutes when each example is a network.
 settings.register_profile(

@@ -53,7 +53,10 @@ def measure(
         images = random_images(models["ensemble"], count, size)
         ways = {
             "eager": {name: inference(model, images) for name, model in models.items()},
-            "optimized": {name: inference(optimize(model, images), images) for name, model in models.items()},
+            "optimized": {
+                name: inference(optimize(model, images, engine="torch"), images)
+                for name, model in models.items()
+            },
         }
         together = {(way, name): task for way, tasks in ways.items() for name, task in tasks.items()}
         times = take_turns(together, device, seconds)

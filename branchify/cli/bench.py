@@ -20,7 +20,7 @@ from branchify.bench.workloads import throughput_batch
 from branchify.cli import transform_flags as flags
 from branchify.cli.parsing import MODEL_HELP
 from branchify.errors import BranchifyError, summarise
-from branchify.inference.capture import has_members, input_size_of
+from branchify.inference.interface import has_members, input_size_of
 from branchify.models.spec import build_for_timing
 from branchify.nn.stack import Stack
 from branchify.rewrite.transform import transform

@@ -1,1 +1,1 @@
-"""`optimize`: a model rewritten for inference."""
+"""`optimize` and `export`: a model captured as a graph, handed to an engine or a file, and checked."""

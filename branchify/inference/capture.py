@@ -1,65 +1,40 @@
-"""A model in eval mode as a graph of tensor operations with a free batch size."""
+"""A module in eval mode as a graph of tensor operations with a free batch size."""
 
+import io
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain, islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from itertools import chain
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from branchify._utils.checks import InputSize, check_input_size
-from branchify._utils.introspect import default_input_size
 from branchify.errors import BranchifyError, summarise
-from branchify.nn.ensemble import Ensemble
-from branchify.nn.info import ModelInfo
-from branchify.nn.stack import Stack, logits_of, mix
+from branchify.inference.constant_reads import WithConstantReads
+from branchify.inference.interface import Repacked, Tensors, tensors_in
 
 _PROBED = (*range(4, 66), 129, 257)
 
 
-def has_members(model: nn.Module) -> bool:
-    return isinstance(model, Ensemble | Stack)
+def batch_of(inputs: Tensors, size: int) -> Tensors:
+    """The inputs' rows, repeated or cut short."""
+    return tuple(x[torch.arange(size) % len(x)].contiguous() for x in inputs)
 
 
-def input_size_of(model: nn.Module) -> InputSize:
-    """The size that a model was trained at, else planned for, else configured with."""
-    if preprocessing := ModelInfo.of(model).preprocessing:
-        return check_input_size(preprocessing.input_size)
-    if isinstance(model, Stack):
-        return input_size_of(model.members[0])
-    return model.plan.input_size if isinstance(model, Ensemble) else default_input_size(model)
-
-
-class TupleOutputs(nn.Module):
-    """Gives the logits, or with `members` those and the members' logits from the same pass."""
-
-    def __init__(self, model: nn.Module, members: bool) -> None:
-        super().__init__()
-        self.model, self.members = model, members
-        self.eval()
-
-    def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        if not self.members:
-            return logits_of(self.model(images))
-        logits = self.model(images, members=True)
-        if isinstance(self.model, Stack):
-            return mix(logits, self.model.weights), logits
-        return self.model.get_submodule("head")(logits), logits
-
-
-def batch_of(example: Tensor, size: int) -> Tensor:
-    """The example's images, repeated or cut short."""
-    return example[torch.arange(size) % len(example)].contiguous()
-
-
-def capture(model: TupleOutputs, example: Tensor) -> ExportedProgram:
+def capture(module: nn.Module, inputs: Tensors, repack: Callable[[Any], Any] = tensors_in) -> ExportedProgram:
+    """Each input's first axis is the batch. The program gives the output's tensors as a flat tuple."""
+    repacked = Repacked(module, repack)
     try:
-        # From a batch of one, torch.export would conclude that every batch is.
-        with torch.no_grad(), quietly():
-            return torch.export.export(model, (batch_of(example, 2),), dynamic_shapes=({0: Dim.DYNAMIC},))
+        try:
+            return _exported(repacked, inputs)
+        except Exception:
+            informed = WithConstantReads(repacked, [batch_of(inputs, size) for size in (1, 2, 3)])
+            if not informed.knows_any():
+                raise
+            return _exported(informed, inputs)
     except Exception as error:
         raise BranchifyError(
             f"torch.export cannot follow the model at every batch size ({summarise(error)}). "
@@ -67,16 +42,29 @@ def capture(model: TupleOutputs, example: Tensor) -> ExportedProgram:
         ) from error
 
 
-def doubtful_batches(program: ExportedProgram) -> list[int]:
-    """The first batch size at which the trace's assumptions fail, if any.
+def _exported(module: nn.Module, inputs: Tensors) -> ExportedProgram:
+    # From a batch of one, torch.export would conclude that every batch is.
+    pair = batch_of(inputs, 2)
+    shapes = (tuple({0: Dim.DYNAMIC} for _ in inputs),)
+    with torch.no_grad(), quietly(), redirect_stderr(io.StringIO()):  # a failed trace prints its graph
+        return torch.export.export(module, pair, dynamic_shapes=shapes)
+
+
+def doubtful_batch(program: ExportedProgram) -> int | None:
+    """The first batch size at which the trace's assumptions fail.
 
     The model may take another path there, or torch merely another kernel. Only running it can tell.
     """
-    batch = program.graph.find_nodes(op="placeholder")[-1].meta["val"].shape[0].node
-    deferred = chain(*batch.shape_env.deferred_runtime_asserts.values())
-    guards = {g.expr for g in chain(batch.shape_env.guards, deferred) if g.expr.free_symbols == {batch.expr}}
-    failing = (size for size in _PROBED if not all(guard.subs(batch.expr, size) for guard in guards))
-    return list(islice(failing, 1))
+    names = program.graph_signature.user_inputs
+    inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    lengths = [node.meta["val"].shape[0].node for node in inputs]
+    symbols, known = {length.expr for length in lengths}, lengths[0].shape_env
+    assumptions = {each.expr for each in chain(known.guards, *known.deferred_runtime_asserts.values())}
+    on_batch = [expression for expression in assumptions if expression.free_symbols <= symbols]
+    for size in _PROBED:
+        if not all(expression.subs(dict.fromkeys(symbols, size)) for expression in on_batch):
+            return size
+    return None
 
 
 @contextmanager

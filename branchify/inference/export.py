@@ -3,35 +3,34 @@
 import io
 import json
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
-from importlib.util import find_spec
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import ExportedProgram
 
 from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import InputSize, check_input_size, check_path
-from branchify._utils.introspect import private_copy, tensors_of
-from branchify.errors import BranchifyError, missing_extra, summarise
-from branchify.inference.capture import (
-    TupleOutputs,
-    capture,
-    doubtful_batches,
+from branchify._utils.introspect import private_copy
+from branchify.errors import BranchifyError, summarise
+from branchify.inference.capture import capture, ordinary_modes, quietly
+from branchify.inference.checking import TOLERANCES, Reference, Runner
+from branchify.inference.interface import (
+    Served,
     has_members,
     input_size_of,
-    ordinary_modes,
-    quietly,
+    output_names,
+    tensors_in,
+    with_plain_containers,
 )
-from branchify.inference.checking import expected_outputs, require_close
+from branchify.inference.onnx_engines import OnnxRuntime
+from branchify.inference.onnx_graph import fits_in_onnx, require_onnx, to_onnx
 from branchify.inference.optimized import unoptimized
 from branchify.nn.info import ModelInfo
 
-TOLERANCE = 1e-4
-MAX_ONNX_BYTES = 2_000_000_000  # what one protobuf holds
-Runner = Callable[[Tensor], Sequence[Tensor]]
+INFO_KEY = "branchify.info"
 
 
 def export(
@@ -44,10 +43,10 @@ def export(
     """Write a model in eval mode and float32, for batches of any size. A file at `path` is replaced.
 
     Args:
-        model: An ensemble, a stack or any CNN. It is left untouched.
+        model: An ensemble, a stack, a predictor or any CNN. It is left untouched.
         path: Ends in .onnx, which needs the onnx extra, or in .pt2 for `torch.export.load`.
-        members: Add each branch's or member's logits, (N, batch, classes), as a second output.
-        input_size: (channels, height, width). Defaults to the size that the model was made for.
+        members: Add each branch's or member's outputs, with a leading axis of N, after the model's own.
+        input_size: One input's shape, such as (3, 224, 224). Defaults to what the model was made for.
 
     Returns:
         The file's largest error at batches of 1 and 3, as a share of the largest output.
@@ -59,81 +58,71 @@ def export(
     is_onnx = file.suffix.lower() == ".onnx"
     if members and not has_members(source):
         raise BranchifyError("Only an ensemble or a stack has members. Export it without them.")
-    if is_onnx and 4 * sum(tensor.numel() for _, tensor in tensors_of(source)) > MAX_ONNX_BYTES:
+    if is_onnx and not fits_in_onnx(source):
         raise BranchifyError("The model's weights exceed the 2 GB of one ONNX file. Export it as .pt2.")
     size = input_size_of(source) if input_size is None else check_input_size(input_size)
-    notes = _notes(source, size)
+    metadata = metadata_of(source, size)
     with ordinary_modes(torch.device("cpu")):
-        outputs = TupleOutputs(private_copy(source, "cpu").float(), members)
+        served = Served(private_copy(source, "cpu").float(), members)
         example = torch.randn(1, *size, generator=torch.Generator().manual_seed(0))
-        checks, program = expected_outputs(outputs, example), capture(outputs, example)
-        if doubtful := doubtful_batches(program):
-            checks += expected_outputs(outputs, example, doubtful)[-1:]
+        reference = Reference(served, (example,))
         try:
             with quietly():
-                content, run = (_as_onnx if is_onnx else _as_pt2)(program, notes)
+                content, run = (_as_onnx if is_onnx else _as_pt2)(served, example, reference, metadata)
+        except BranchifyError:
+            raise
         except Exception as error:
             raise BranchifyError(
                 f"The model cannot be written as {file.suffix} ({summarise(error.__cause__ or error)}). "
                 "Try the other format, or replace that operation."
             ) from error
-        gaps = [
-            require_close(
-                partial(_output, run, images, index),
-                expected,
-                TOLERANCE,
-                f"exported file, at a batch of {len(images)},",
-            )
-            for images, results in checks
-            for index, expected in enumerate(results)
-        ]
+        gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
     write_atomically(file, content)
-    return max(gaps)
+    return gap
 
 
 def check_destination(path: object) -> Path:
     file = check_path(path)
     if file.suffix.lower() not in (".onnx", ".pt2") or not file.parent.is_dir():
         raise BranchifyError(f"{file} must end in .onnx or .pt2, in a folder that exists.")
-    if file.suffix.lower() == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise missing_extra("Exporting to ONNX", "onnx")
+    if file.suffix.lower() == ".onnx":
+        require_onnx("Exporting to ONNX")
     return file
 
 
-def _notes(model: nn.Module, size: InputSize) -> dict[str, str]:
-    info = ModelInfo.of(model).to_dict()
-    known = {name: info[name] for name in ("class_names", "preprocessing") if name in info}
-    if "preprocessing" in known:
-        known["preprocessing"] = known["preprocessing"] | {"input_size": size}
-    return {name: json.dumps(value) for name, value in known.items()}
+def metadata_of(model: nn.Module, size: InputSize) -> dict[str, str]:
+    """The model's record at the exported size, as JSON. What a client needs most has keys of its own."""
+    info = ModelInfo.of(model)
+    preprocessing = info.preprocessing and replace(info.preprocessing, input_size=size)
+    record = info.with_changes(input_size=size, preprocessing=preprocessing).to_dict()
+    entries = {name: record[name] for name in ("class_names", "preprocessing") if name in record}
+    return {name: json.dumps(value, default=str) for name, value in (entries | {INFO_KEY: record}).items()}
 
 
-def _output(run: Runner, images: Tensor, index: int) -> Tensor:
-    return run(images)[index]
+def _as_onnx(
+    served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
+) -> tuple[bytes, Runner]:
+    program = capture(served, (example,))
+    reference.cover(program)
+    names = _names(reference.run((example,)), served.members)
+    content = to_onnx(program, ["images"], names, metadata).SerializeToString()
+    return content, OnnxRuntime(content)
 
 
-def _as_onnx(program: ExportedProgram, notes: dict[str, str]) -> tuple[bytes, Runner]:
-    import onnxruntime
-
-    names = ["logits", "members"][: len(program.graph_signature.user_outputs)]
-    converted = torch.onnx.export(
-        program, input_names=["images"], output_names=names, dynamic_shapes=({0: "batch"},), verbose=False
-    )
-    assert converted is not None
-    converted.model.metadata_props.update(notes)
-    for node in converted.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of the user's files
-    content = converted.model_proto.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda images: [
-        torch.from_numpy(y) for y in session.run(None, {"images": images.numpy()})
-    ]
+def _names(output: Any, with_members: bool) -> list[str]:
+    if not with_members:
+        return output_names(output)
+    names = output_names(output[0])
+    return [*names, *(["members"] if isinstance(output[0], Tensor) else (f"members_{n}" for n in names))]
 
 
-def _as_pt2(program: ExportedProgram, notes: dict[str, str]) -> tuple[bytes, Runner]:
-    buffer = io.BytesIO()
+def _as_pt2(
+    served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
+) -> tuple[bytes, Runner]:
+    program, buffer = capture(served, (example,), with_plain_containers), io.BytesIO()
+    reference.cover(program)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(program, buffer, extra_files=notes)
+    torch.export.save(program, buffer, extra_files=metadata)
     module = torch.export.load(io.BytesIO(buffer.getvalue())).module()
-    return buffer.getvalue(), lambda images: torch.utils._pytree.tree_leaves(module(images))
+    return buffer.getvalue(), lambda images: tensors_in(module(images.clone()))

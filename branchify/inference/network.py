@@ -1,6 +1,5 @@
 """The graph that the passes rewrite: no operation writes in place, and the weights are known."""
 
-import re
 from typing import Any
 
 import torch
@@ -52,9 +51,7 @@ class Network:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             return node.target(*args, **kwargs)  # type: ignore[operator]
         copy = self.graph.node_copy(node, lambda source: self._as_node(values[source]))
-        paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
-        lanes = (re.fullmatch(r"model\.(?:branches|members)\.(\d+)", path) for path in paths)
-        copy.meta = {"val": node.meta.get("val"), "lane": next((lane[1] for lane in lanes if lane), None)}
+        copy.meta = {"val": node.meta.get("val")}
         return copy
 
     def _as_node(self, value: Any) -> Any:

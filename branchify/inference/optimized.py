@@ -1,28 +1,42 @@
 """The module that `optimize` returns."""
 
 from collections.abc import Callable
-from typing import NoReturn, Self
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 from branchify._utils.introspect import format_size, unwrap
 from branchify.errors import BranchifyError
-from branchify.inference.assembly import Forward
+from branchify.inference.accelerate import Accelerated
+from branchify.nn.outputs import map_outputs
 
 
 class Optimized(nn.Module):
-    """It holds no parameters, and is bound to its device, dtype and image size."""
+    """It has no parameters, and is bound to its device, dtype and input size."""
 
-    def __init__(self, forwards: list[Forward], example: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, run: Accelerated, example: Tensor, dtype: torch.dtype, has_members: bool) -> None:
+        """With `has_members`, `run` gives the output and the members' outputs as a pair."""
         super().__init__()
-        self._forwards, self._dtype, self._like = forwards, dtype, example[:0].clone()
+        self._run, self._has_members = run, has_members
+        self._like = example[:0].to(dtype if example.is_floating_point() else example.dtype, copy=True)
+        self._dtype = dtype
+        self.engine = run.engine
+        self.milliseconds = run.milliseconds  # of each engine on the example, if several were timed
         self.eval()
 
-    def forward(self, x: Tensor, members: bool = False) -> Tensor:
+    def forward(self, x: Tensor, members: bool = False) -> Any:
+        self._require_like_example(x)
+        if members and not self._has_members:
+            raise BranchifyError("Only an ensemble or a stack has members. Leave out members=True.")
+        output = self._run(x)
+        return map_outputs(partial(_as_answer_to, x), output[bool(members)] if self._has_members else output)
+
+    def _require_like_example(self, x: Tensor) -> None:
         like = self._like
         if not isinstance(x, Tensor):
-            raise BranchifyError(f"Expected a tensor of images; got {type(x).__name__}.")
+            raise BranchifyError(f"Expected a tensor; got {type(x).__name__}.")
         is_same_kind = x.is_floating_point() if like.is_floating_point() else x.dtype == like.dtype
         if x.shape[1:] != like.shape[1:] or x.device != like.device or not is_same_kind or not len(x):
             raise BranchifyError(
@@ -30,13 +44,11 @@ class Optimized(nn.Module):
                 f"{like.device}; got {tuple(x.shape)} in {x.dtype} on {x.device}. "
                 "Optimize the model again with such an example."
             )
-        if members and len(self._forwards) == 1:
-            raise BranchifyError("Only an ensemble or a stack has members. Leave out members=True.")
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            result = self._forwards[bool(members)](
-                x.to(like.dtype).contiguous(memory_format=torch.channels_last)
-            )
-        return result.to(x.dtype) if x.is_floating_point() else result
+
+    def extra_repr(self) -> str:
+        timed = [f"{name}: {milliseconds:.3g} ms" for name, milliseconds in self.milliseconds.items()]
+        refused = [f"{name}: {reason}" for name, reason in self._run.refusals.items()]
+        return "\n".join([f"engine={self.engine!r}", *timed, *refused])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         converted = fn(self._like.to(self._dtype))
@@ -52,6 +64,10 @@ class Optimized(nn.Module):
 
     def _save_to_state_dict(self, *_: object, **__: object) -> None:
         self.__getstate__()
+
+
+def _as_answer_to(x: Tensor, y: Tensor) -> Tensor:
+    return (y.to(x.dtype) if x.is_floating_point() and y.is_floating_point() else y).contiguous()
 
 
 def unoptimized(module: nn.Module) -> nn.Module:

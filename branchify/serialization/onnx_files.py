@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from branchify.errors import BranchifyError, missing_extra, summarise
+from branchify._utils.engine_imports import import_onnxruntime
+from branchify.errors import BranchifyError, summarise
 from branchify.nn.info import ModelInfo
 
 INFO_KEY = "branchify.info"
@@ -48,10 +49,7 @@ class OnnxModel(nn.Module):
 
 
 def _open_session(path: Path) -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise missing_extra("Running an ONNX file", "onnx") from error
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # its errors reach the user as ours

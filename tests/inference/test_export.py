@@ -75,6 +75,6 @@ def test_a_model_too_large_for_onnx_is_refused_at_once(tmp_path):
 
 
 def test_a_missing_extra_is_named(ensemble, tmp_path, monkeypatch):
-    monkeypatch.setattr("branchify.inference.export.find_spec", lambda name: None)
+    monkeypatch.setattr("branchify.inference.onnx_graph.find_spec", lambda name: None)
     with pytest.raises(BranchifyError, match=r'pip install "\.\[onnx\]"'):
         branchify.export(ensemble, tmp_path / "m.onnx")

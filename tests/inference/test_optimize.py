@@ -1,5 +1,6 @@
 import copy
 from collections import Counter
+from functools import partial
 
 import pytest
 import timm
@@ -14,9 +15,11 @@ from branchify import BranchifyError
 from branchify.nn.stack import Stack
 from tests.support import SMALL, Apply, conv_block, randomise_scales, same_weights, small_net
 
+optimize = partial(branchify.optimize, engine="torch")
+
 
 def optimized_faithfully(model, size=SMALL, **options):
-    fast = branchify.optimize(randomise_scales(model), torch.randn(1, *size), **options)
+    fast = optimize(randomise_scales(model), torch.randn(1, *size), **options)
     images = torch.randn(5, *size)
     with torch.no_grad():
         assert_close(fast(images), model.eval()(images), atol=1e-4, rtol=1e-4)
@@ -34,10 +37,6 @@ def operations(module, images):
     with Count(), torch.no_grad():
         module(images)
     return counts
-
-
-def layer_calls(counts):
-    return sum(count for name, count in counts.items() if "convolution" in name or name in ("addmm", "mm"))
 
 
 def between_convs(function, **members):
@@ -63,14 +62,10 @@ def test_depthwise_channels_last_and_standardised_layers(name):
     optimized_faithfully(branchify.transform(model, groups=(1, 2), input_size=SMALL, tolerance=0.2))
 
 
-@pytest.mark.parametrize("merge", [False, True])
-def test_norms_are_folded_and_layers_merged(merge, ensemble, images, monkeypatch):
-    monkeypatch.setattr("branchify.inference.assembly.fastest", lambda *_: merge)
+def test_norms_are_folded(ensemble, images):
     before, after = operations(ensemble, images), operations(optimized_faithfully(ensemble), images)
     assert before["native_batch_norm"] == 13
-    assert not {"native_batch_norm", "addcmul", "stack"} & set(after)
-    # Three classifiers become one, and so may the three convs that read the trunk.
-    assert layer_calls(before) - layer_calls(after) == (4 if merge else 2)
+    assert not {"native_batch_norm", "addcmul"} & set(after)
 
 
 def write_through_a_view(self, x):
@@ -114,7 +109,7 @@ def test_only_what_keeps_the_function_is_fused(function):
 def test_the_model_the_input_and_the_generator_are_left_alone(images):
     model = nn.Sequential(nn.ReLU(inplace=True), conv_block(3, 4), nn.Dropout(), nn.Flatten())
     before, given, state = copy.deepcopy(model), images.clone(), torch.get_rng_state()
-    fast = branchify.optimize(model, images)
+    fast = optimize(model, images)
     assert model.training and same_weights(model, before) and torch.equal(torch.get_rng_state(), state)
     assert_close(fast.train()(images), before.eval()(given.clone()))
     assert torch.equal(images, given)
@@ -122,21 +117,21 @@ def test_the_model_the_input_and_the_generator_are_left_alone(images):
 
 def test_a_narrower_dtype_answers_in_the_inputs(images):
     model = between_convs(lambda self, x: x).eval()
-    logits = branchify.optimize(model, images, dtype=torch.bfloat16)(images)
+    logits = optimize(model, images, dtype=torch.bfloat16)(images)
     assert logits.dtype == torch.float32 and 1e-4 < (logits - model(images)).abs().max() < 0.05
 
 
 def test_a_variance_beyond_the_range_of_a_half_is_folded_first(images):
     model = nn.Sequential(conv_block(3, 8), nn.Flatten()).eval()
     model[0][1].running_var.fill_(1e6)
-    found = branchify.optimize(model, 1000 * images, dtype=torch.float16)(1000 * images)
+    found = optimize(model, 1000 * images, dtype=torch.float16)(1000 * images)
     assert_close(found, model(1000 * images), atol=0.01, rtol=0.01)
 
 
 def test_a_wider_dtype_and_the_callers_autocast_do_not_fail_the_check(images):
     model = between_convs(lambda self, x: x).eval()
     with torch.autocast("cpu"):
-        fast = branchify.optimize(model, images, dtype=torch.float64)
+        fast = optimize(model, images, dtype=torch.float64)
     assert_close(fast(images), model(images))
 
 
@@ -145,7 +140,7 @@ def test_a_model_that_magnifies_its_own_rounding_is_held_to_that(images):
         return self.norm(self.conv(x) + 3e4) - 3e4
 
     model = between_convs(cancelling, conv=nn.Conv2d(8, 8, 1), norm=nn.BatchNorm2d(8, eps=1e-12)).eval()
-    found, exact = branchify.optimize(model, images)(images), model.double()(images.double())
+    found, exact = optimize(model, images)(images), model.double()(images.double())
     assert_close(found.double(), exact, atol=0.01, rtol=0)
 
 
@@ -167,7 +162,7 @@ def test_an_autocast_block_in_the_forward_is_followed():
 )
 def test_another_path_for_larger_batches_is_refused(function, images, tmp_path):
     with pytest.raises(BranchifyError, match="batch of 9"):
-        branchify.optimize(between_convs(function), images)
+        optimize(between_convs(function), images)
     with pytest.raises(BranchifyError, match="batch of 9"):
         branchify.export(between_convs(function), tmp_path / "m.pt2", input_size=SMALL)
 
@@ -175,13 +170,14 @@ def test_another_path_for_larger_batches_is_refused(function, images, tmp_path):
 def test_a_wrong_result_is_never_returned(images, monkeypatch):
     monkeypatch.setattr("branchify.inference.layer.Layer.then", lambda layer, scale, shift: layer)
     with pytest.raises(BranchifyError, match="differs from the model"):
-        branchify.optimize(randomise_scales(between_convs(lambda self, x: x)), torch.zeros_like(images))
+        optimize(randomise_scales(between_convs(lambda self, x: x)), torch.zeros_like(images))
 
 
 @pytest.mark.parametrize(
     ("function", "example", "message"),
     [
-        (lambda self, x: x, torch.zeros(SMALL), r"batch of images.*shape \(3, 32, 32\)"),
+        (lambda self, x: x, torch.zeros(SMALL), r"does not run on.*shape \(32, 32\)"),
+        (lambda self, x: x, [torch.zeros(SMALL)], "first axis is the batch; got list"),
         (lambda self, x: x, torch.zeros(1, 5, 32, 32), "does not run on"),
         (lambda self, x: x / 0, torch.zeros(1, *SMALL), "no NaN"),
         (lambda self, x: x if x.sum() > 0 else -x, torch.zeros(1, *SMALL), "must not read a tensor's values"),
@@ -190,11 +186,11 @@ def test_a_wrong_result_is_never_returned(images, monkeypatch):
 )
 def test_bad_input_is_named(function, example, message):
     with pytest.raises(BranchifyError, match=message):
-        branchify.optimize(between_convs(function), example)
+        optimize(between_convs(function), example)
 
 
 def test_misuse_of_the_result_is_named(images, tmp_path):
-    fast = branchify.optimize(between_convs(lambda self, x: x), images)
+    fast = optimize(between_convs(lambda self, x: x), images)
     for misuse, message in (
         (lambda: fast(images[..., :16]), "optimized for batches of 3x32x32"),
         (lambda: fast(images, members=True), "Only an ensemble"),
@@ -203,7 +199,7 @@ def test_misuse_of_the_result_is_named(images, tmp_path):
         (lambda: fast(images.numpy()), "got ndarray"),
         (fast.half, "cannot be moved or cast"),
         (fast.cpu().float().state_dict, "cannot be saved"),
-        (lambda: branchify.optimize(fast, images), "optimized already"),
+        (lambda: optimize(fast, images), "optimized already"),
     ):
         with pytest.raises(BranchifyError, match=message):
             misuse()
