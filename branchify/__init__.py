@@ -5,6 +5,7 @@ from branchify.cost.audit import audit
 from branchify.cost.report import Report
 from branchify.errors import BranchifyError
 from branchify.evaluation.calibration.calibrate import calibrate
+from branchify.evaluation.early_exit import early_exit
 from branchify.evaluation.evaluate import evaluate
 from branchify.evaluation.scoring import Evaluation
 from branchify.inference.export import export
@@ -30,6 +31,7 @@ __all__ = [
     "TrainingResult",
     "audit",
     "calibrate",
+    "early_exit",
     "evaluate",
     "export",
     "load",

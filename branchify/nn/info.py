@@ -40,6 +40,7 @@ class ModelInfo:
     task: Task | None = None
     calibration: dict[str, Any] | None = None  # what `calibrate` promised, and on how much data
     held_out_from: str | None = None  # the fingerprint of the data, if `train` had to divide it
+    chosen_on: str | None = None  # that of the data whose validation labels picked this epoch
     pretrained_cfg: dict[str, Any] | None = None
     default_cfg: dict[str, Any] | None = None
     libraries: dict[str, str] | None = None  # the versions that wrote the file that it came from
