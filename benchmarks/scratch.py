@@ -42,8 +42,10 @@ class Protocol:
 
 
 PROTOCOLS = {
-    "cifar": Protocol(cifar_subset.make_subset, 20, 50, 60, (2e-3, 6e-3)),
-    "fashion": Protocol(fashion_subset.make_subset, 10, 60, 45, (2e-3,)),
+    "cifar": Protocol(cifar_subset.make_subset, 20, 20, 160, (2e-3,)),
+    "fashion": Protocol(fashion_subset.make_subset, 10, 30, 115, (2e-3,)),
+    # Too short for these networks to fit their training images.
+    "cifar-short": Protocol(cifar_subset.make_subset, 20, 50, 60, (2e-3, 6e-3)),
 }
 
 
