@@ -60,6 +60,23 @@ class Deviation:
 
 
 @dataclass(frozen=True)
+class FitReport:
+    """How closely `init="fit"` followed the source on inputs that it held out, before any training."""
+
+    fitted_inputs: int
+    held_out_inputs: int
+    agreement: float | None  # the share of equal predictions; None for regression
+    explained_variance: float  # of the source's logits: 1 is a perfect match
+
+    def summary(self) -> str:
+        agrees = "" if self.agreement is None else f"agrees on {self.agreement:.1%} of predictions and "
+        return (
+            f"fitted on {self.fitted_inputs:,} inputs; on {self.held_out_inputs:,} others it {agrees}"
+            f"explains {self.explained_variance:.1%} of the variance in the source's outputs"
+        )
+
+
+@dataclass(frozen=True)
 class Plan:
     """The split, widths and groups of an ensemble, and every deviation with its reason."""
 
@@ -74,6 +91,7 @@ class Plan:
     trunk: Part
     branches: tuple[Part, ...]
     deviations: tuple[Deviation, ...]
+    fit: FitReport | None = None
 
     @property
     def n(self) -> int:
@@ -95,6 +113,8 @@ class Plan:
             f"{self.ensemble.params / self.source.params:.3f}x parameters and "
             f"{self.ensemble.macs / self.source.macs:.3f}x MACs at input size {self.input_size}",
         ]
+        if self.fit:
+            lines.append(self.fit.summary())
         for stage in self.stages:
             lines.append(f"{stage.name}: widths {describe_widths(stage.layers)} in the source")
             for name, part in self.parts_of(stage).items():

@@ -17,7 +17,7 @@ from branchify.errors import BranchifyError
 
 WIDTHS = ("parity", "paper", "latency")
 HEADS = ("mean", "linear", "attention")
-INITS = ("fresh", "inherit")
+INITS = ("fresh", "inherit", "fit")
 
 
 @dataclass(frozen=True)

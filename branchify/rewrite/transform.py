@@ -1,29 +1,32 @@
 """The one call: check the arguments, run the phases in order, and check the result."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
+from branchify._utils.checks import check_input_size
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import default_input_size, first_weight, unwrap
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import head_cost, make_head
 from branchify.nn.info import ModelInfo
-from branchify.rewrite.analyse.channels import Channels, analyse
+from branchify.rewrite.analyse.channels import analyse
 from branchify.rewrite.analyse.rules import is_leaf
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.split import split as split_trace
 from branchify.rewrite.build.builder import Builder
-from branchify.rewrite.build.inherit import Inheritance
+from branchify.rewrite.build.inherit import Inheritance, InheritedWeights
 from branchify.rewrite.build.initialise import FreshWeights
+from branchify.rewrite.fit.fitter import Fitter
+from branchify.rewrite.fit.inputs import Inputs
 from branchify.rewrite.latency import match_latency, require_real_weights
 from branchify.rewrite.options import Options, check_options
 from branchify.rewrite.solve.decide import decide
-from branchify.rewrite.trace.graphs import Trace, trace
+from branchify.rewrite.trace.graphs import trace
 
 
 def transform(
@@ -36,7 +39,8 @@ def transform(
     input_size: Sequence[int] | None = None,
     widths: Literal["parity", "paper", "latency"] = "parity",
     tolerance: float = 0.02,
-    init: Literal["fresh", "inherit"] = "fresh",
+    init: Literal["fresh", "inherit", "fit"] = "fresh",
+    data: Iterable[Any] | None = None,
     head: Literal["mean", "linear", "attention"] = "mean",
     seed: int | None = None,
 ) -> Ensemble:
@@ -46,7 +50,8 @@ def transform(
         model: An image classifier. It is left untouched.
         n: The number of branches. Defaults to the length of `groups`, or to 3.
         groups: The group count of each branch. Defaults to 1 to `n`.
-        split: The path of the module where the branches start. Defaults to the last two stages.
+        split: The path of the module where the branches start. Defaults to the last two stages, or with
+            init="fit" to the last one.
         shared_groups: Groups in the trunk. With 1 the trunk keeps its weights.
         input_size: (channels, height, width) at which MACs are matched. Defaults to the model's own
             configuration, else its first conv's channels at 224x224.
@@ -55,7 +60,12 @@ def transform(
             device. That takes a minute or more of measuring.
         tolerance: The relative gap allowed in parameters and in MACs.
         init: "fresh" draws the branches' weights the way the source's were drawn. "inherit" starts each
-            branch from its own selection of a trained source's channels.
+            branch from its own selection of a trained source's channels. "fit" then solves the branches'
+            weights from `data`, so that the ensemble predicts like the source at once; `plan.fit` says
+            how closely.
+        data: For init="fit": batches of inputs, or of (inputs, labels), prepared as the model takes them.
+            It is read once, labels are not used, and about 1,000 inputs are enough. Their shape is the
+            default `input_size`.
         head: How the branches' logits are combined.
         seed: Seeds the new weights and leaves torch's generator alone. Without it they follow
             `torch.manual_seed`.
@@ -67,48 +77,93 @@ def transform(
     if isinstance(source, Ensemble):
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
     options = check_options(n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed)
+    _check_data(source, options, data)
     with torch.inference_mode(False), torch.random.fork_rng(devices=[], enabled=seed is not None):
         if options.seed is not None:
             torch.default_generator.manual_seed(options.seed)
         if options.widths == "latency":
             require_real_weights(source)
-        build = _analysed(source, options)
-        return match_latency(source, build, options.tolerance) if options.widths == "latency" else build(1)
+        inputs = None if data is None else Inputs(data, source, options.input_size)
+        rewrite = _Rewrite(source, options, inputs)
+        if options.widths == "latency":
+            ensemble = match_latency(source, rewrite.build, options.tolerance)
+        else:
+            ensemble = rewrite.build(1)
+        if rewrite.fitter:
+            rewrite.fitter.fit(ensemble, rewrite.inherited[ensemble])
+        return ensemble
 
 
-def _analysed(source: nn.Module, options: Options) -> Callable[[float], Ensemble]:
-    """Makes the ensemble whose branches spend a given share of their budget."""
-    traced = trace(source, options.input_size or default_input_size(source), is_leaf)
-    split = split_trace(traced, options.split)
-    return partial(_build, source, options, traced, split, analyse(traced, split))
+def _check_data(source: nn.Module, options: Options, data: object) -> None:
+    if options.init != "fit":
+        if data is not None:
+            raise BranchifyError(f'init="{options.init}" reads no data. Pass init="fit" to use it.')
+    elif data is None:
+        raise BranchifyError(
+            'init="fit" needs data: pass data=loader, with about 1,000 inputs like those that the model '
+            'was trained on. Labels are not needed. Without any inputs, use init="inherit".'
+        )
+    elif options.shared_groups > 1:
+        raise BranchifyError('init="fit" keeps the trained trunk, so it needs shared_groups=1.')
+    elif first_weight(source).is_meta:
+        raise BranchifyError('init="fit" runs the model, so build it on a real device and not on meta.')
 
 
-def _build(
-    source: nn.Module, options: Options, traced: Trace, split: Split, channels: Channels, share: float
-) -> Ensemble:
-    n, weight = len(options.groups), first_weight(source)
-    decision = decide(traced, channels, split, options, head_cost(options.head, n, traced.classes), share)
+class _Rewrite:
+    """A source, traced and analysed, from which ensembles of any budget can be built."""
 
-    solution, fresh = decision.solution, FreshWeights(source)
-    draws = [fresh.draw] * n
-    if options.init == "inherit":
-        inheritance = Inheritance(source, channels, split, fresh)
-        draws = [inheritance.branch(choice, solution.trunk).draw for choice in solution.branches]
-    builder = Builder(source, traced, channels, split, fresh)
-    ensemble = Ensemble(
-        builder.trunk(solution.trunk, regrouped=options.shared_groups > 1),
-        map(builder.branch, solution.branches, draws),
-        make_head(options.head, n, traced.classes).to(weight.device, weight.dtype).train(source.training),
-        decision.plan,
-        traced.classes,
-    )
-    ensemble.training = ensemble.branches.training = source.training
-    info = ModelInfo.of(source).with_changes(
-        num_classes=traced.classes, input_size=decision.plan.input_size, calibration=None, libraries=None
-    )
-    info.attach_to(ensemble)
-    _require_that_it_runs(ensemble)
-    return ensemble
+    def __init__(self, source: nn.Module, options: Options, inputs: Inputs | None) -> None:
+        self.source, self.options = source, options
+        size = options.input_size or (
+            check_input_size(tuple(inputs.example.shape)) if inputs else default_input_size(source)
+        )
+        self.traced = trace(source, size, is_leaf)
+        self.head_cost = head_cost(options.head, len(options.groups), self.traced.classes)
+        self.split = split_trace(self.traced, options.split)
+        if inputs and options.split is None:
+            self.split = self._last_stage() or self.split
+        self.channels = analyse(self.traced, self.split)
+        self.builder = Builder(source, self.traced, self.channels, self.split, FreshWeights(source))
+        self.fitter = Fitter(self.builder, inputs, len(options.groups)) if inputs else None
+        self.inherited: WeakKeyDictionary[Ensemble, list[InheritedWeights]] = WeakKeyDictionary()
+
+    def _last_stage(self) -> Split | None:
+        """A fit is closest when few layers change. None if the budget cannot be met there."""
+        names = [stage.name for stage in self.split.stages if not stage.shared and stage.name != "classifier"]
+        try:
+            split = split_trace(self.traced, names[-1] if names else None)
+            decide(self.traced, analyse(self.traced, split), split, self.options, self.head_cost)
+        except BranchifyError:
+            return None
+        return split
+
+    def build(self, share: float) -> Ensemble:
+        """The branches spend `share` of their budget."""
+        source, options, builder, classes = self.source, self.options, self.builder, self.traced.classes
+        decision = decide(self.traced, self.channels, self.split, options, self.head_cost, share)
+        solution, n, weight = decision.solution, len(options.groups), first_weight(source)
+
+        inherited = []
+        if options.init != "fresh":
+            measured = self.fitter.importance if self.fitter else None
+            inheritance = Inheritance(source, self.channels, self.split, builder.fresh, measured)
+            inherited = [inheritance.branch(choice, solution.trunk) for choice in solution.branches]
+        draws = [weights.draw for weights in inherited] or [builder.fresh.draw] * n
+        ensemble = Ensemble(
+            builder.trunk(solution.trunk, regrouped=options.shared_groups > 1),
+            map(builder.branch, solution.branches, draws),
+            make_head(options.head, n, classes).to(weight.device, weight.dtype).train(source.training),
+            decision.plan,
+            classes,
+        )
+        self.inherited[ensemble] = inherited
+        ensemble.training = ensemble.branches.training = source.training
+        info = ModelInfo.of(source).with_changes(
+            num_classes=classes, input_size=decision.plan.input_size, calibration=None, libraries=None
+        )
+        info.attach_to(ensemble)
+        _require_that_it_runs(ensemble)
+        return ensemble
 
 
 def _require_that_it_runs(ensemble: Ensemble) -> None:

@@ -32,6 +32,7 @@ _OURS: dict[str, type] = {
     "branchify.Part": plan.Part,
     "branchify.LayerPlan": plan.LayerPlan,
     "branchify.Deviation": plan.Deviation,
+    "branchify.FitReport": plan.FitReport,
     "branchify.Cost": plan.Cost,
 }
 _OUR_NAMES = {kind: name for name, kind in _OURS.items()}

@@ -22,15 +22,25 @@ Selection = dict[Space, Tensor]
 
 
 class Inheritance:
-    """Channels are drawn by importance, and less often once another branch has them."""
+    """Channels are drawn by importance, and less often once another branch has them.
 
-    def __init__(self, source: nn.Module, channels: Channels, split: Split, fresh: FreshWeights) -> None:
+    A fit gives the importance that it `measured`, and rescales the layers before norms itself.
+    """
+
+    def __init__(
+        self,
+        source: nn.Module,
+        channels: Channels,
+        split: Split,
+        fresh: FreshWeights,
+        measured: dict[Space, Tensor] | None = None,
+    ) -> None:
         self.source, self.channels, self.fresh = source, channels, fresh
         self.dims: dict[str, Dims] = dict(channels.tensors)
         for path, layer in channels.layers.items():
             self.dims |= {f"{path}.{name}": dims for name, dims in layer.tensors.items()}
-        self.feeds = dict(_layers_before_norms(source, channels, split))
-        self.importance = self._importance(split)
+        self.feeds = dict(_layers_before_norms(source, channels, split)) if measured is None else {}
+        self.importance = self._importance(split) | (measured or {})
         self.uses: dict[Space, Tensor] = defaultdict(lambda: torch.zeros(()))
 
     def _importance(self, split: Split) -> dict[Space, Tensor]:
@@ -46,7 +56,7 @@ class Inheritance:
             axis = min(1, len(dims) - 1)
             values = weight.detach().float().cpu().reshape(tuple(map(size_of, dims)))
             energy = values.movedim(axis, 0).reshape(size_of(dims[axis]), -1).square().mean(1)
-            for space, positions in _layout(dims[axis]):
+            for space, positions in layout(dims[axis]):
                 share = (energy / energy.mean().clamp(min=1e-30))[positions].mean(1).nan_to_num()
                 totals[space] = totals.get(space, 0) + share
         return totals
@@ -98,9 +108,14 @@ class InheritedWeights:
         follows_gain = name == "running_mean" or (name == "bias" and owner in self.inheritance.feeds)
         return values * gain if follows_gain else values
 
+    def kept_outputs(self, path: str) -> Tensor | None:
+        """Which of the source's output channels a conv or linear layer has. None for any other module."""
+        layer = self.inheritance.channels.layers.get(path)
+        return self._indices(layer.connection.outputs) if layer and layer.connection else None
+
     def _indices(self, dim: Dim) -> Tensor:
         parts = []
-        for space, positions in _layout(dim):
+        for space, positions in layout(dim):
             chosen = positions[self.selection.get(space, slice(None))]
             parts.append((chosen if space.interleaved else chosen.T).flatten())
         return torch.cat(parts)
@@ -122,7 +137,7 @@ def _spread(tensor: Tensor) -> float:
     return tensor.float().square().mean().sqrt().item()
 
 
-def _layout(dim: Dim) -> Iterator[tuple[Space, Tensor]]:
+def layout(dim: Dim) -> Iterator[tuple[Space, Tensor]]:
     """Each run's space, with where its channels lie on the source's axis: (channels, repeats)."""
     start = 0
     for space, count in runs(dim):

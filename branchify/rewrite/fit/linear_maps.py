@@ -1,0 +1,100 @@
+"""A conv or linear layer as one matrix for each group, which multiplies a row of features."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from branchify._utils.introspect import private_copy
+from branchify.nn.layers import GroupedLinear
+
+
+class LinearMap:
+    """A linear layer. It has a position for each vector of channels in its input."""
+
+    channel_axis = -1
+
+    def __init__(self, layer: Any) -> None:
+        self.layer, self.groups = layer, getattr(layer, "groups", 1)
+
+    def matrices(self) -> Tensor:
+        """(groups, features, outputs of a group)"""
+        weight: Tensor = self.layer.weight.detach().float()
+        return weight.reshape(self.groups, len(weight) // self.groups, -1).mT.clone()
+
+    def set_matrices(self, matrices: Tensor) -> None:
+        self.layer.weight.copy_(matrices.mT.reshape(self.layer.weight.shape))
+
+    def by_position(self, values: Tensor) -> Tensor:
+        """(batch, positions, channels)"""
+        values = values.movedim(self.channel_axis, -1)
+        return values.reshape(len(values), -1, values.shape[-1])
+
+    def features(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        """(groups, rows, features), with a row for each input at each of these output positions."""
+        return self.in_groups(self.by_position(inputs)[:, positions])
+
+    def in_groups(self, rows: Tensor) -> Tensor:
+        return rows.reshape(len(rows) * rows.shape[1], self.groups, -1).transpose(0, 1).float()
+
+    def describes(self, inputs: Tensor) -> bool:
+        """A subclass may standardise its weights, or apply an activation."""
+        try:
+            outputs = self.by_position(self.layer(inputs))
+            positions = torch.arange(outputs.shape[1], device=inputs.device)[:: 1 + outputs.shape[1] // 64]
+            product = self.features(inputs, positions) @ self.matrices()
+            bias = 0 if self.layer.bias is None else self.layer.bias
+            gap = product - self.in_groups(outputs[:, positions] - bias)
+        except (RuntimeError, IndexError):
+            return False
+        return bool(gap.norm() <= 0.02 * self.in_groups(outputs[:, positions]).norm())
+
+
+class ConvMap(LinearMap):
+    """A conv of any rank, stride, dilation and padding."""
+
+    channel_axis = 1
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        self._shape: torch.Size | None = None
+
+    def features(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        if inputs.shape[2:] != self._shape:
+            self._shape = inputs.shape[2:]
+            self._taps = self._find_taps(self._shape).to(inputs.device)
+        padded = F.pad(self.by_position(inputs), (0, 0, 1, 0))
+        return self.in_groups(padded[:, self._taps[positions]].mT)
+
+    def _find_taps(self, shape: torch.Size) -> Tensor:
+        """The input position that each weight meets at each output position, from 1; 0 is padding.
+
+        The layer itself tells, when it is given numbered positions and kernels that pick one each.
+        """
+        kernel = self.layer.kernel_size
+        probe = private_copy(self.layer, "meta")
+        pickers = torch.eye(prod(kernel), dtype=torch.float64, device="cpu").view(-1, 1, *kernel)
+        probe.weight = nn.Parameter(pickers.transpose(0, 1) if self.layer.transposed else pickers)
+        probe.bias, probe.groups, probe.in_channels, probe.out_channels = None, 1, 1, len(pickers)
+        numbered = torch.arange(1, prod(shape) + 1, dtype=torch.float64, device="cpu").view(1, 1, *shape)
+        return self.by_position(probe(numbered))[0].round().long().clamp(0, prod(shape))
+
+
+class TransposedConvMap(ConvMap):
+    """Its weight is (inputs, outputs of a group, *kernel)."""
+
+    def matrices(self) -> Tensor:
+        weight: Tensor = self.layer.weight.detach().float()
+        return weight.movedim(1, -1).reshape(self.groups, -1, weight.shape[1]).clone()
+
+    def set_matrices(self, matrices: Tensor) -> None:
+        weight = self.layer.weight.movedim(1, -1)
+        weight.copy_(matrices.reshape(weight.shape))
+
+
+def linear_map(layer: nn.Module | None) -> LinearMap | None:
+    if isinstance(layer, nn.modules.conv._ConvNd):
+        return TransposedConvMap(layer) if layer.transposed else ConvMap(layer)
+    return LinearMap(layer) if isinstance(layer, nn.Linear | GroupedLinear) else None

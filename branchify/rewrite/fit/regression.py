@@ -1,0 +1,65 @@
+"""Ridge regressions, one for each group of a layer, from sums that do not grow with the data."""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 384  # features; only the blocks on and under the diagonal of a symmetric product are computed
+RIDGE = 0.5
+_LEAST_RIDGE = 1e-3  # keeps the factorisation safe in single precision
+OWN = 0.5
+
+
+class Regression:
+    """Of targets, (groups, rows, outputs), on features, (groups, rows, features)."""
+
+    def __init__(self, features: Tensor, targets: Tensor, intercept: bool) -> None:
+        """The first rows give the shapes, and an origin near the mean, which saves the sums' precision."""
+        self.intercept, self.rows = intercept, 0
+        self.feature_origin, self.target_origin = (
+            values.mean(1, keepdim=True) * intercept for values in (features, targets)
+        )
+        groups, _, count = features.shape
+        self.feature_sum = torch.zeros_like(self.feature_origin)
+        self.target_sum = torch.zeros_like(self.target_origin)
+        self.gram = features.new_zeros(groups, count, count)
+        self.cross = features.new_zeros(groups, count, targets.shape[2])
+
+    def add(self, features: Tensor, targets: Tensor) -> None:
+        features, targets = features - self.feature_origin, targets - self.target_origin
+        self.rows += features.shape[1]
+        self.feature_sum += features.sum(1, keepdim=True)
+        self.target_sum += targets.sum(1, keepdim=True)
+        self.cross.baddbmm_(features.mT, targets)
+        for start in range(0, features.shape[2], _BLOCK):
+            stop = start + _BLOCK
+            self.gram[:, start:stop, :stop] += features[..., start:stop].mT @ features[..., :stop]
+
+    def solve(self, prior: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Weights, (groups, features, outputs), and intercepts. None if the sums are not finite.
+
+        Where the data says nothing, the weights follow the best multiple of `prior`.
+        """
+        feature_mean, target_mean = (
+            total * self.intercept / self.rows for total in (self.feature_sum, self.target_sum)
+        )
+        gram = self.gram.tril() + self.gram.tril(-1).mT
+        gram.baddbmm_(feature_mean.mT, feature_mean, beta=1 / self.rows, alpha=-1)
+        cross = self.cross / self.rows - feature_mean.mT @ target_mean
+
+        explained = gram @ prior
+        power, overlap = ((prior * moment).sum(1, keepdim=True) for moment in (explained, cross))
+        # An output that this data never moves keeps its weights.
+        slack = 1e-6 * power.abs().mean() + torch.finfo(power.dtype).tiny
+        multiple = (overlap + slack) / (power.clamp_min(0) + slack)
+
+        variances = gram.diagonal(dim1=1, dim2=2)
+        strength = max(RIDGE * gram.shape[1] / self.rows, _LEAST_RIDGE)
+        typical = variances.mean(1, keepdim=True).clamp_min(1e-4 * variances.mean()).clamp_min(1e-12)
+        variances += strength * (OWN * variances + (1 - OWN) * typical)
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        halfway = torch.linalg.solve_triangular(factor, cross - multiple * explained, upper=False)
+        weights = multiple * prior + torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+        if failed.any() or not weights.isfinite().all():
+            return None
+        offsets = self.target_origin + target_mean - (self.feature_origin + feature_mean) @ weights
+        return weights, offsets.flatten()

@@ -1,0 +1,100 @@
+"""Run a subnet one step at a time over many batches, so that a layer can be fitted before it runs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+
+from branchify.nn.operations import functions
+from branchify.nn.subnet import Ref, Step, Subnet
+from branchify.rewrite.trace.node_facts import tensors_in
+
+Values = dict[int, Any]  # for one batch, the results of the steps that are still to be read
+
+
+def reads(step: Step) -> list[int]:
+    found: list[Any] = []
+    map_aggregate((step.args, step.kwargs), found.append)
+    return list(dict.fromkeys(item.step for item in found if isinstance(item, Ref)))
+
+
+class Walk:
+    """The eval program. A source's tail and its branches number their steps alike."""
+
+    def __init__(self, subnet: Subnet) -> None:
+        self.subnet, self.steps = subnet, subnet._eval_program
+        self.batches: list[Values] = []
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        self.from_input = {0}  # as opposed to the steps that work on weights alone
+        for index, step in enumerate(self.steps):
+            for earlier in reads(step):
+                self.readers[earlier].append(index)
+                if earlier in self.from_input:
+                    self.from_input.add(index)
+
+    def start(self, features: Iterable[Any]) -> None:
+        self.batches = [{0: batch} for batch in features]
+
+    def module(self, index: int) -> nn.Module | None:
+        step = self.steps[index]
+        return self.subnet.get_submodule(str(step.target)) if step.op == "call_module" else None
+
+    def is_only_use(self, index: int) -> bool:
+        """Whether no other step calls this module or reads its tensors."""
+        inside = f"{self.steps[index].target}."
+        uses = (step for step in self.steps if step.op in ("call_module", "get_attr"))
+        return sum(f"{step.target}.".startswith(inside) for step in uses) == 1
+
+    def inputs(self, index: int) -> list[Tensor]:
+        """What a layer is about to be given, batch by batch."""
+        source = reads(self.steps[index])[0]
+        return [values[source] for values in self.batches]
+
+    def compute(self, index: int, value_of: Callable[[int], Any]) -> Any:
+        step = self.steps[index]
+        args, kwargs = _resolved((step.args, step.kwargs), value_of)
+        if callable(step.target):
+            return step.target(*args, **kwargs)
+        match step.op:
+            case "get_attr":
+                return attrgetter(step.target)(self.subnet)
+            case "call_module":
+                return self.subnet.get_submodule(step.target)(*args, **kwargs)
+            case "call_method":
+                return getattr(args[0], step.target)(*args[1:], **kwargs)
+            case "call_function":
+                return functions()[step.target](*args, **kwargs)
+        return args[0]
+
+    def advance(self, index: int) -> None:
+        spent = [earlier for earlier in reads(self.steps[index]) if self.readers[earlier][-1] == index]
+        for values in self.batches:
+            values[index] = self.compute(index, values.__getitem__)
+            for earlier in spent:
+                del values[earlier]
+
+    def peak_bytes(self, features: Any) -> int:
+        """The most that one batch holds at any step."""
+        self.start([features])
+        peak = 0
+        for index in range(1, len(self.steps)):
+            self.advance(index)
+            peak = max(peak, sum(tensor.nbytes for tensor in tensors_in(self.batches[0])))
+        self.start([])
+        return peak
+
+
+def _resolved(value: Any, value_of: Callable[[int], Any]) -> Any:
+    """fx's own `map_aggregate` would hand the step immutable lists and dicts."""
+    if isinstance(value, Ref):
+        return value_of(value.step)
+    if isinstance(value, dict):
+        return {key: _resolved(item, value_of) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*_resolved((value.start, value.stop, value.step), value_of))
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(_resolved(item, value_of) for item in value)
+    return value
