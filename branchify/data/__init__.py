@@ -1,1 +1,1 @@
-"""Folders, images and augmentation."""
+"""Folders, label files, masks, images and augmentation."""

@@ -1,77 +1,28 @@
-"""A `--data` argument as labelled splits: a folder, or one of torchvision's data sets."""
+"""A `--data` argument as labelled splits: class folders, a label file, masks, or a built-in set."""
 
-import hashlib
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 import torch
 import torchvision
-from numpy.typing import NDArray
 
-from branchify._utils.checks import check_path
-from branchify.data.folders import UNSPLIT, Classes, name_key, scan
+from branchify._utils.checks import check_choice, check_path, check_sequence
+from branchify.data.class_folders import Classes, scan, scan_as_first_released
+from branchify.data.folders import name_key
+from branchify.data.label_file import open_label_file
+from branchify.data.labelled import LabelledData
+from branchify.data.mask_folders import open_mask_folders
+from branchify.data.samples import Sample
 from branchify.errors import BranchifyError, summarise
+from branchify.nn.task import TaskKind
 
 BUILT_IN = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
-HELD_OUT_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Sample:
-    name: str  # a path inside the data folder, or a position in a built-in set
-    class_name: str
-    image: Path | NDArray[Any]
-
-    def identity(self) -> str:
-        is_file = isinstance(self.image, Path) and self.image.exists()
-        return f"{name_key(self.name)}:{self.image.stat().st_size if is_file else 0}"  # type: ignore[union-attr]
-
-
-@dataclass(frozen=True)
-class LabelledData:
-    classes: tuple[str, ...]
-    splits: dict[str, list[Sample]]
-    was_divided: bool = False
-
-    @property
-    def held_out(self) -> str:
-        return "val" if "val" in self.splits else "test"
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Of the images' names and sizes, so that it survives moving the folder."""
-        names = sorted(sample.identity() for samples in self.splits.values() for sample in samples)
-        return hashlib.sha256("\0".join(names).encode(errors="replace")).hexdigest()[:16]
-
-    def for_training(self) -> "LabelledData":
-        """With a "train" split and another. If there is no other, a tenth of each class is held out."""
-        if len(self.classes) < 2:
-            raise BranchifyError(
-                f"The data has one class, {self.classes[0]!r}. Give the folder that holds the class folders."
-            )
-        samples = self.splits.get("train") or self.splits.get(UNSPLIT)
-        if samples is None:
-            raise BranchifyError(
-                f"The data has {' and '.join(self.splits)}, but no train folder with classes."
-            )
-        if untaught := sorted(set(self.classes) - {sample.class_name for sample in samples}):
-            warnings.warn(
-                f"No training images for {', '.join(untaught)}: they cannot be learned.", stacklevel=3
-            )
-        if len(self.splits) > 1:
-            return self
-        held_out = _hold_out(samples)
-        if not held_out:
-            raise BranchifyError("Each class has one image, which leaves none to validate on. Add more.")
-        train, val = ([s for s in samples if (s.name in held_out) == side] for side in (False, True))
-        return replace(self, splits={"train": train, "val": val}, was_divided=True)
 
 
 def locate(data: str | os.PathLike[str]) -> str:
@@ -80,11 +31,51 @@ def locate(data: str | os.PathLike[str]) -> str:
     return str(data).lower() if str(data).lower() in BUILT_IN and not root.is_dir() else str(root.absolute())
 
 
-def open_dataset(data: str | os.PathLike[str]) -> LabelledData:
-    if (name := locate(data)) in BUILT_IN:
-        return _built_in(name)
+def open_dataset(
+    data: str | os.PathLike[str],
+    task: str | None = None,
+    label_columns: Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
+) -> LabelledData:
+    """
+    Args:
+        task: What the labels of a label file or of masks mean. By default their values show it.
+        label_columns: The columns of a label file to learn.
+        classes: A trained model's class names, which show the columns that it learned.
+    """
+    if task is not None:
+        check_choice("task", task, get_args(TaskKind))
+    if isinstance(label_columns, str):
+        label_columns = [label_columns]
+    columns = [str(name) for name in check_sequence("label_columns", label_columns or (), '["age"]')]
     root = check_path(data)
-    splits = scan(root)
+    is_built_in = locate(data) in BUILT_IN
+    if root.is_file() and not is_built_in:
+        return open_label_file(root, task, columns, classes or ())
+    if not root.is_dir() and not is_built_in:
+        raise BranchifyError(
+            f"{root} is not a folder or a file. Give a folder with a folder of images for each class, "
+            "a CSV file of labels, or cifar10, cifar100 or fashion-mnist."
+        )
+    if columns:
+        raise BranchifyError(f"Label columns belong to a CSV file, and {root} is none. Give that file.")
+    if is_built_in:
+        return _built_in(locate(data))
+    try:
+        dataset = open_mask_folders(root, task) or _class_folders(root, scan(root))
+    except OSError as error:
+        raise BranchifyError(
+            f"Cannot list {error.filename}: {error.strerror}. Check its permissions."
+        ) from error
+    return replace(dataset, first_reading=partial(_first_reading, root))
+
+
+def _first_reading(root: Path) -> LabelledData | None:
+    splits = scan_as_first_released(root)
+    return _class_folders(root, splits) if any(splits.values()) else None
+
+
+def _class_folders(root: Path, splits: dict[str, Classes]) -> LabelledData:
     # The training split's spelling of a class wins.
     ordered = sorted(splits, key=lambda split: split == "train")
     spelling = {name_key(name): name for split in ordered for name in splits[split]}
@@ -100,18 +91,6 @@ def _samples(root: Path, classes: Classes, spelling: dict[str, str]) -> list[Sam
         for name, paths in classes.items()
         for path in paths
     ]
-
-
-def _hold_out(samples: Sequence[Sample]) -> set[str]:
-    """By a hash of the name, so that every process and every later evaluation finds the same images."""
-    names: dict[str, list[str]] = {}
-    for sample in samples:
-        names.setdefault(sample.class_name, []).append(sample.name)
-    held_out = set()
-    for members in names.values():
-        members.sort(key=lambda name: hashlib.sha256(name_key(name).encode(errors="replace")).digest())
-        held_out.update(members[: max(round(HELD_OUT_SHARE * len(members)), len(members) > 1)])
-    return held_out
 
 
 def _built_in(name: str) -> LabelledData:

@@ -1,19 +1,24 @@
 """Decode images to batches of bytes at one size: once if they fit in memory, else on every pass."""
 
+import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from math import prod
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
-from timm.data import create_transform
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from branchify.data.datasets import Sample
-from branchify.errors import BranchifyError, summarise
+from branchify.data.deep_pixels import PixelRange
+from branchify.data.decoding import decode
+from branchify.data.resizing import make_resize
+from branchify.data.samples import Sample
+from branchify.data.targets import MaskTargets, targets_of
+from branchify.data.threads import map_ahead
+from branchify.errors import BranchifyError
 from branchify.nn.preprocessing import Preprocessing
 
 MEMORY_LIMIT = 2**31  # bytes for one split
@@ -22,39 +27,30 @@ _FILES_FOR_A_WORKER = 4096  # fewer are decoded before a process could start
 _CHUNK = 256
 
 
-def open_image(sample: Sample, channels: int) -> Image.Image:
-    mode = "L" if channels == 1 else "RGB"
-    if not isinstance(sample.image, Path):
-        return Image.fromarray(sample.image).convert(mode)
-    try:
-        with Image.open(sample.image) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode in ("I", "F"):
-            raise ValueError("32-bit pixels have no standard range; save it with 8 or 16 bits")
-        if image.mode.startswith("I;16"):
-            # Pillow would clip the values at 255.
-            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-        if image.has_transparency_data:
-            # On grey, so that neither black nor white strokes vanish.
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "grey"), image.convert("RGBA"))
-        return image.convert(mode)
-    except Exception as error:
-        raise BranchifyError(
-            f"Cannot read the image {sample.image} ({summarise(error)}). Replace or remove it."
-        ) from error
+def open_image(sample: Sample, channels: int, pixel_range: PixelRange | None = None) -> Image.Image:
+    source = sample.image if isinstance(sample.image, Path) else Image.fromarray(sample.image)
+    return decode(source, channels, pixel_range)
 
 
 class _Decoder(Dataset[Tensor | BranchifyError]):
-    def __init__(self, samples: Sequence[Sample], preprocessing: Preprocessing) -> None:
-        self.samples, self.channels = samples, preprocessing.input_size[0]
-        self.resize = create_transform(**preprocessing.timm_arguments(), use_prefetcher=True)
+    """A sample's mask, if it has one, comes as one more channel."""
+
+    def __init__(
+        self, samples: Sequence[Sample], preprocessing: Preprocessing, masks: MaskTargets | None
+    ) -> None:
+        self.samples, self.preprocessing, self.masks = samples, preprocessing, masks
+        self.resize = make_resize(preprocessing)
 
     def __getitem__(self, indices: list[int]) -> Tensor | BranchifyError:
         try:
-            arrays = [self.resize(open_image(self.samples[index], self.channels)) for index in indices]
+            return torch.stack([self._planes(self.samples[index]) for index in indices]).contiguous()
         except BranchifyError as error:
             return error  # raised in a worker, its message would gain a traceback
-        return torch.from_numpy(np.stack(arrays)).contiguous()
+
+    def _planes(self, sample: Sample) -> Tensor:
+        image = open_image(sample, self.preprocessing.input_size[0], self.preprocessing.pixel_range)
+        pixels = self.resize(image)
+        return torch.cat([pixels, self.masks.read(sample.mask)]) if self.masks and sample.mask else pixels
 
 
 class Images:
@@ -63,31 +59,56 @@ class Images:
     def __init__(
         self, samples: Sequence[Sample], classes: Sequence[str], preprocessing: Preprocessing, reused: bool
     ) -> None:
-        index_of = {name: index for index, name in enumerate(classes)}
-        self.labels = torch.tensor([index_of[sample.class_name] for sample in samples])
-        self._decoder = _Decoder(samples, preprocessing)
-        self._pixels: Tensor | None = None
-        if reused and len(samples) * prod(preprocessing.input_size) <= MEMORY_LIMIT:
-            self._pixels = torch.cat(list(self._decode(torch.arange(len(samples)).split(_CHUNK))))
+        first_mask = samples[0].mask if samples else None
+        self._masks = MaskTargets(first_mask, classes, preprocessing) if first_mask else None
+        self._decoder = _Decoder(samples, preprocessing, self._masks)
+        if self._masks is None:
+            self.labels = targets_of(samples, classes)
+        self._planes: Tensor | None = None
+        channels, *sides = preprocessing.input_size
+        if reused and len(samples) * (channels + bool(self._masks)) * prod(sides) <= MEMORY_LIMIT:
+            self._planes = torch.cat(list(self._decode(torch.arange(len(samples)).split(_CHUNK))))
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self._decoder.samples)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """Every target. Masks take much memory, so they are gathered only when asked for."""
+        return torch.cat([masks for _, masks in self.batches(torch.arange(len(self)).split(_CHUNK))])
 
     def batches(self, indices: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """uint8 images and their labels, for each tensor of indices."""
-        pixels = self._decode(indices) if self._pixels is None else (self._pixels[batch] for batch in indices)
-        return zip(pixels, (self.labels[batch] for batch in indices), strict=True)
+        """uint8 images and their targets, for each tensor of indices.
+
+        Targets are classes (B,), tags or numbers (B, classes), or masks (B, H, W). For a model with one
+        output, masks are (B, 1, H, W).
+        """
+        decoded = self._decode(indices) if self._planes is None else (self._planes[each] for each in indices)
+        for planes, batch in zip(decoded, indices, strict=True):
+            if self._masks is None:
+                yield planes, self.labels[batch]
+            else:
+                yield planes[:, :-1], self._masks.for_the_loss(planes[:, -1:])
 
     def _decode(self, indices: Sequence[Tensor]) -> Iterator[Tensor]:
         files = sum(isinstance(sample.image, Path) for sample in self._decoder.samples)
-        loader = DataLoader(
-            self._decoder,
-            batch_size=None,
-            sampler=[batch.tolist() for batch in indices],
-            num_workers=min(files // _FILES_FOR_A_WORKER, os.cpu_count() or 1, _MOST_WORKERS),
-            generator=torch.Generator(),  # or it would draw from the one that augmentation uses
-        )
-        for batch in loader:
+        workers = min(files // _FILES_FOR_A_WORKER, os.cpu_count() or 1, _MOST_WORKERS)
+        batches = [batch.tolist() for batch in indices]
+        decoded: Iterable[Tensor | BranchifyError]
+        if workers and _processes_are_forked():
+            # With a generator of its own, or it would draw from the one that augmentation uses.
+            decoded = DataLoader(
+                self._decoder, None, sampler=batches, num_workers=workers, generator=torch.Generator()
+            )
+        else:
+            decoded = map_ahead(self._decoder.__getitem__, batches, workers)
+        for batch in decoded:
             if isinstance(batch, BranchifyError):
                 raise batch
             yield batch
+
+
+def _processes_are_forked() -> bool:
+    """A process that is spawned instead runs the user's script again, and hangs one without a main guard."""
+    default, *_ = multiprocessing.get_all_start_methods()
+    return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"

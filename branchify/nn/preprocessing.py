@@ -38,7 +38,9 @@ class Preprocessing:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """From values between 0 and 255."""
+        # A blocking copy would make each training step wait for the GPU.
         mean, std = (
-            torch.tensor(v, device=pixels.device).view(-1, 1, 1) * 255 for v in (self.mean, self.std)
+            torch.tensor(values).view(-1, 1, 1).to(pixels.device, non_blocking=True) * 255
+            for values in (self.mean, self.std)
         )
         return (pixels - mean) / std

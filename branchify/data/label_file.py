@@ -1,0 +1,103 @@
+"""A CSV file with a row for each image, as labelled splits."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from branchify.data.cell_labels import read_labels
+from branchify.data.column_roles import Roles, assign_roles
+from branchify.data.folders import UNSPLIT, name_key, split_named
+from branchify.data.labelled import LabelledData
+from branchify.data.listed_files import find_files
+from branchify.data.masks import with_masks
+from branchify.data.samples import Mask, Sample
+from branchify.data.spreadsheet import Column, names_an_image, read_columns
+from branchify.errors import BranchifyError
+from branchify.nn.task import Task
+
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+def open_label_file(
+    path: Path, task: str | None, label_columns: Sequence[str], classes: Sequence[str]
+) -> LabelledData:
+    if path.suffix.lower() in _WORKBOOKS:
+        raise BranchifyError(f'{path} is a workbook. Save its sheet as "CSV UTF-8", and give that file.')
+    if names_an_image(path.name):
+        raise BranchifyError(f"{path} is one image. Give a folder of labelled images, or a CSV file.")
+    roles = _without_unlabelled_test_rows(assign_roles(read_columns(path), label_columns, classes))
+    if roles.are_masks:
+        masks = [{"mask": Mask(file, {})} for file in find_files(roles.labels[0], "masks")]
+        return with_masks(_splits(roles, masks), path.parent, task)
+    labels = read_labels(roles.labels, task)
+    splits = _splits(roles, labels.fields)
+    return LabelledData(labels.classes, splits, task=Task(labels.kind), labels_are_in_names=False)
+
+
+def _without_unlabelled_test_rows(roles: Roles) -> Roles:
+    """A competition's test rows have no labels."""
+    if roles.split is None:
+        return roles
+    is_test = [split_named(cell) == "test" for cell in roles.split.cells]
+    test_labels = [cell for c in roles.labels for cell, test in zip(c.cells, is_test, strict=True) if test]
+    if not test_labels or any(test_labels) or all(is_test):
+        return roles
+    warnings.warn(f"The test rows of {roles.split.file} are left out: they have no labels.", stacklevel=4)
+    kept = [index for index, test in enumerate(is_test) if not test]
+    labels, group = [column.only(kept) for column in roles.labels], roles.group and roles.group.only(kept)
+    return Roles(roles.image.only(kept), labels, roles.are_masks, roles.split.only(kept), group)
+
+
+def _splits(roles: Roles, labels: Sequence[dict[str, Any]]) -> dict[str, list[Sample]]:
+    files = find_files(roles.image, "images")
+    names = [Path(os.path.relpath(file, roles.image.file.parent)).as_posix() for file in files]
+    _check_unique(roles.image, names)
+    sides = [UNSPLIT] * len(files) if roles.split is None else _sides(roles.split)
+    groups = [None] * len(files) if roles.group is None else _groups(roles.group, sides)
+    splits = defaultdict(list)
+    # In the order of the names, so that sorting the sheet changes nothing.
+    for index in sorted(range(len(files)), key=names.__getitem__):
+        fields = {"class_name": "", "group": groups[index]} | labels[index]
+        splits[sides[index]].append(Sample(names[index], image=files[index], **fields))
+    return {side: splits[side] for side in ("train", "val", "test", UNSPLIT) if side in splits}
+
+
+def _check_unique(column: Column, names: list[str]) -> None:
+    first_indices: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if (first := first_indices.setdefault(name, index)) != index:
+            raise column.fault(
+                index,
+                f"{column.cells[index]!r} is a duplicate of row {column.rows[first]}. "
+                "Keep one row for each image; several tags go in one cell, as in cat;dog.",
+            )
+
+
+def _sides(column: Column) -> list[str]:
+    sides = []
+    for index, cell in enumerate(column.cells):
+        if (side := split_named(cell)) is None:
+            raise column.fault(
+                index, f"expected train, val or test, and found {cell!r}. Correct it, or rename the column."
+            )
+        sides.append(side)
+    return sides
+
+
+def _groups(column: Column, sides: list[str]) -> Sequence[str | None]:
+    groups = [name_key(cell) for cell in column.cells]
+    first_indices: dict[str, int] = {}
+    for index, group in enumerate(groups):
+        if not group:
+            raise column.fault(index, "the cell is empty. Give every image its group.")
+        first = first_indices.setdefault(group, index)
+        if sides[first] != sides[index]:
+            raise column.fault(
+                index,
+                f"{column.cells[index]!r} is in {sides[index]} here, and in {sides[first]} in row "
+                f"{column.rows[first]}. Keep each group in one split, or rename the column to ignore it.",
+            )
+    return groups
