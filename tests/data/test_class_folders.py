@@ -1,20 +1,15 @@
-"""Folders as people keep them, and the images in them."""
+"""Folders as people keep them."""
 
 import shutil
 import struct
 
-import numpy as np
 import pytest
 import torch
 import torchvision
 from PIL import Image
 
 from branchify import BranchifyError
-from branchify.data.augment import Augment
-from branchify.data.datasets import Sample, open_dataset
-from branchify.data.images import open_image
-from branchify.nn.preprocessing import Preprocessing
-from branchify.training.recipe import make_recipe
+from branchify.data.datasets import open_dataset
 from tests.training.support import COLOURS, make_folder, train
 
 
@@ -77,37 +72,6 @@ def test_an_ambiguous_folder_is_explained(folders, message, tmp_path):
         open_dataset(tmp_path).for_training()
 
 
-@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16"])
-def test_colour_modes_give_the_same_pixels(mode, tmp_path):
-    grey = np.arange(0, 256, 16, dtype=np.uint8).reshape(4, 4)
-    image = (
-        Image.fromarray(grey.astype(np.uint16) * 257)
-        if mode == "I;16"
-        else Image.fromarray(grey).convert(mode)
-    )
-    image.save(tmp_path / "image.tiff")
-    assert np.array_equal(open_image(Sample("", "", tmp_path / "image.tiff"), 3), np.stack([grey] * 3, -1))
-
-
-def test_strokes_on_a_transparent_ground_stay_visible(tmp_path):
-    Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)).save(tmp_path / "icon.png")
-    assert np.asarray(open_image(Sample("", "", tmp_path / "icon.png"), 1)).tolist() == [[0, 128]]
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.int32])
-def test_pixels_with_no_standard_range_are_refused(dtype, tmp_path):
-    Image.fromarray(np.ones((2, 2), dtype)).save(tmp_path / "scan.tif")
-    with pytest.raises(BranchifyError, match=r"scan\.tif.*no standard range"):
-        open_image(Sample("", "", tmp_path / "scan.tif"), 1)
-
-
-def test_a_photo_is_turned_as_its_camera_says(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (8, 4)).save(tmp_path / "photo.jpg", exif=exif)
-    assert open_image(Sample("", "", tmp_path / "photo.jpg"), 3).size == (4, 8)
-
-
 @pytest.mark.parametrize("crop", ["cifar", "imagenet"])
 def test_mixed_sizes_train(crop, data, tmp_path):
     shutil.copytree(data, tmp_path / "data")
@@ -141,30 +105,64 @@ def test_fashion_mnist_comes_from_torchvisions_files(tmp_path, monkeypatch):
     assert result.evaluation.labels.tolist() == [*range(10)] * 2
 
 
-UNCHANGED = Preprocessing((1, 8, 8), (0,), (1 / 255,))
+def touch(root, *folders):
+    for folder in folders:
+        (root / folder).mkdir(parents=True)
+        (root / folder / "0.png").touch()
+    return root
 
 
-def test_padded_crops_are_the_shifts_and_mirrors_of_the_image():
-    image = torch.arange(1, 65, dtype=torch.uint8).view(1, 1, 8, 8)
-    crops, _ = Augment(make_recipe("cifar"), UNCHANGED, 2)(image.repeat(300, 1, 1, 1), torch.zeros(300))
-    padded = torch.nn.functional.pad(image[0, 0], (1, 1, 1, 1))
-    shifts = [padded[i : i + 8, j : j + 8] for i in range(3) for j in range(3)]
-    expected = {tuple(view.flatten().tolist()) for shift in shifts for view in (shift, shift.flip(1))}
-    assert {tuple(crop.round().flatten().tolist()) for crop in crops} == expected
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ("bus", "freight_train"),
+        ("blood_test", "x_ray"),
+        ("freight train", "passenger train"),
+        ("blood_test", "bus", "freight_train"),
+        ("bus", "car", "train"),
+    ],
+)
+def test_a_class_may_be_named_like_a_split(classes, tmp_path):
+    touch(tmp_path, *(f"{name}/{year}" for name in classes for year in (2023, 2024)))
+    with pytest.warns(UserWarning, match="is read as a class"):
+        assert open_dataset(tmp_path).classes == classes
 
 
-def test_resized_crops_stay_inside_the_image_and_vary():
-    ramp = torch.arange(0, 256, 4, dtype=torch.uint8).expand(200, 1, 64, 64)
-    crops, _ = Augment(make_recipe("imagenet", flip=False), UNCHANGED, 2)(ramp, torch.zeros(200))
-    steps = crops.diff(dim=3)
-    assert (steps - steps[..., :1]).abs().max() < 0.01
-    widths = steps[:, 0, 0, 0] * 8 / 256
-    assert 0.24 < widths.min() < 0.4 and 0.9 < widths.max() <= 1.001
+@pytest.mark.filterwarnings("ignore:.*is left out")
+@pytest.mark.parametrize(
+    "folders", [("seg_train", "seg_test", "more"), ("seg_train", "seg_pred"), ("my_train", "unlabelled")]
+)
+def test_a_split_may_have_a_prefix(folders, tmp_path):
+    assert open_dataset(touch(tmp_path, *(f"{f}/{c}" for f in folders for c in "ab"))).classes == ("a", "b")
 
 
-@pytest.mark.parametrize("mix", ["cutmix", "mixup"])
-def test_mixed_labels_follow_the_mixed_pixels(mix):
-    labels = torch.tensor([0, 1] * 4)
-    pixels = labels.to(torch.uint8).view(-1, 1, 1, 1).repeat(1, 1, 8, 8)
-    images, target = Augment(make_recipe("imagenet", mix=mix), UNCHANGED, 2)(pixels, labels)
-    torch.testing.assert_close(images.mean((1, 2, 3)), target[:, 1])
+def test_a_run_inside_the_data_is_no_class(tmp_path):
+    touch(tmp_path, "a", "b", "runs/first", "second")
+    for run in ("runs/first", "second"):
+        (tmp_path / run / "run.json").write_text("{}")
+        (tmp_path / run / "model.safetensors").touch()
+    assert open_dataset(tmp_path).classes == ("a", "b")
+
+
+def test_copies_of_training_images_are_noticed(data, tmp_path):
+    shutil.copytree(data, tmp_path / "data")
+    shutil.copy(data / "train/red/3.png", tmp_path / "data/val/red/new.png")
+    with pytest.warns(UserWarning, match=r"1 of the 22 val .*val/red/new.png is a copy of train/red/3.png"):
+        open_dataset(tmp_path / "data").for_training()
+
+
+def test_a_run_that_never_saw_the_heic_files_keeps_its_division(tmp_path):
+    before = open_dataset(make_folder(tmp_path, images=10)).for_training()
+    for index in range(10):
+        (tmp_path / f"red/{index}.heic").touch()
+    now = open_dataset(tmp_path).for_training()
+    assert len(now.splits["train"]) == 36
+    assert now.matching(before.fingerprint) == before
+    assert now.matching("another") is now
+
+
+def test_without_the_extra_heic_files_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("branchify.data.class_folders.can_read_heic", lambda: False)
+    (touch(tmp_path, "a", "b") / "a/photo.heic").touch()
+    with pytest.warns(UserWarning, match=r"photo\.heic, are left out.*heic extra"):
+        assert len(open_dataset(tmp_path).splits["all"]) == 2

@@ -1,0 +1,3 @@
+from tests.training.conftest import data
+
+__all__ = ["data"]

@@ -1,0 +1,171 @@
+"""CSV files as spreadsheets save them."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from branchify import BranchifyError
+from branchify.data.datasets import open_dataset
+from branchify.data.images import Images
+from branchify.nn.preprocessing import Preprocessing
+
+GREY = Preprocessing((1, 2, 2), (0,), (1,))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("listed")
+    (root / "images").mkdir()
+    for level, name in enumerate([*"abc", *map(str, range(60))]):
+        Image.fromarray(np.full((2, 2), level, np.uint8)).save(root / "images" / f"{name}.png")
+    return root
+
+
+@pytest.fixture
+def read(folder):
+    def read(text, **options):
+        (folder / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return open_dataset(folder / "labels.csv", **options)
+
+    return read
+
+
+def targets(dataset):
+    images = Images(dataset.splits["all"], dataset.classes, GREY, reused=False)
+    pixels, target = next(images.batches([torch.arange(len(images))]))
+    assert pixels[:, 0, 0, 0].tolist() == list(range(len(images)))
+    return target.tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,label\na.png,cat\nb.png,dog\nc.png,cat\n",
+        "\ufeffImage;Label\r\na.png;cat\r\nb.png;dog\r\nc.png;cat\r\n;\r\n;\r\n",
+        'sep=;\n"File name";"Class";\n"c.png";"cat";\n"a.png";"cat";\n"b.png";"dog";',
+        "Pets, March\t\n\t\npath\tlabel\nimages\\a.png\tcat\nIMAGES/B.PNG\tdog \n./images/c.png\t Cat\n",
+        ",id,species\r0,a,cat\r1,b,dog\r2,c,cat\r",
+        'label, notes, photo, weight\ncat, "thin,\nold", a.png, 3\ndog,,b.png,4\ncat,,c.png\n',
+        "image,cat,dog\na.png,1,0\nb.png,0,1\nc.png,1,0\n",
+    ],
+)
+def test_one_class_a_row(read, text):
+    dataset = read(text)
+    assert (dataset.task.kind, dataset.classes, targets(dataset)) == ("multiclass", ("cat", "dog"), [0, 1, 0])
+    assert dataset.fingerprint == read("image,label\na.png,cat\nb.png,dog\nc.png,cat").fingerprint
+    assert dataset.fingerprint != read("image,label\na.png,cat\nb.png,dog\nc.png,dog").fingerprint
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,label\na.png,sea;sky\nb.png,sky\nc.png,\n",
+        'image;label\na.png;"sky; sea"\nb.png;sky\nc.png;\n',
+        'image,tags\na.png,"sea, sky"\nb.png,sky\nc.png',
+        "image,tags\na,sea sky\nb,sky\nc,\n",
+        "image,label\na.png,\"['sea', 'sky']\"\nb.png,['sky']\nc.png,[]\n",
+        "image,sea,sky\na.png,1,1\nb.png,0,1.0\nc.png,0,0\n",
+        "image;sea;sky\na.png;x;TRUE\nb.png;;TRUE\nc.png;;FALSE\n",
+    ],
+)
+def test_several_tags_a_row(read, text):
+    dataset = read(text)
+    assert (dataset.task.kind, dataset.classes) == ("multilabel", ("sea", "sky"))
+    assert targets(dataset) == [[1, 1], [0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,mass\na.png,1234.5\nb.png,-0.25\nc.png,2000\n",
+        "image;mass\na.png;1.234,5\nb.png;-0,25\nc.png;2.000\n",
+        "image;mass\na.png;1\u00a0234,50\nb.png;\u22122,5E-01\nc.png;2000\n",
+        'image,mass\na.png,"1,234.5"\nb.png,-.25\nc.png,"2,000"\n',
+        'image,mass\na.png,"1234,5"\nb.png,"-0,25"\nc.png,2000\n',
+    ],
+)
+def test_numbers(read, text):
+    dataset = read(text)
+    assert (dataset.task.kind, dataset.classes) == ("regression", ("mass",))
+    assert targets(dataset) == [[1234.5], [-0.25], [2000]]
+
+
+def test_the_task_settles_whole_numbers(read):
+    text = "image,grade\na.png,10\nb.png,2\nc.png,2.0\n"
+    assert targets(read(text, task="regression")) == [[10], [2], [2]]
+    as_classes = read(text, task="multiclass")
+    assert (as_classes.classes, targets(as_classes)) == (("2", "10"), [1, 0, 0])
+    assert targets(read("image,ill\na.png,1\nb.png,0", task="multilabel")) == [[1], [0]]
+
+
+def test_class_names_may_hold_commas_and_spaces(read):
+    dataset = read('image,label\na.png,"tench, Tinca tinca"\nb.png,hot dog\nc.png,dog\n')
+    assert dataset.classes == ("dog", "hot dog", "tench, Tinca tinca")
+
+
+def test_a_trained_models_classes_show_its_columns(read):
+    text = "image,label,coat,age,mass\na.png,cat,red,1.5,3\nb.png,dog,grey,2,4\n"
+    assert targets(read(text, classes=("grey", "red", "white"))) == [1, 0]
+    assert targets(read(text, task="regression", classes=("mass", "age"))) == [[3, 1.5], [4, 2]]
+    assert targets(read(text, label_columns=["Age"])) == [[1.5], [2]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "image,label\na.png,cat\n\nz.png,dog\nb.png,dog",
+            r"row 4, column 'image': 'z.png' is not in .*images",
+        ),
+        ("image,label\na.png,cat\nb.png,dog\nA.png,cat", "row 4.*duplicate of row 2"),
+        ("image,label\na.png,cat\nb.png,", "row 3.*empty"),
+        ("image,label\na.png,cat\nb.png,#N/A", "row 3.*missing value"),
+        ('image,label\na.png,"cat\nb.png,dog\nc.png,dog', "row 2.*quote"),
+        ("image,age\na.png,31\nb.png,40", "classes or amounts.*--task"),
+        ("image,age\na.png,3.5\nb.png,4\nc.png,four", "row 4.*'four' is not a plain number"),
+        ("image,age\na.png,3,5\nb.png,4", "row 2, has 3 cells"),
+        ("image;age\na.png;3,5\nb.png;4,5\nc.png;5.5", "row 4.*decimals"),
+        ("image;mass\na.png;1.234\nb.png;12", "row 2.*may be 1.234 or 1234"),
+        ("image,cover\na.png,12%\nb.png,40%", "Remove the units"),
+        ("image,label\na.png,hot dog\nb.png,hot\nc.png,dog", "row 2.*one class or several tags"),
+        ("image,sea,sky\na.png,1,1\nb.png,0,\nc.png,0,0", "row 3, column 'sky': expected 0 or 1"),
+        ("image,coat,eyes\na.png,red,blue", "coat, eyes.*--label-column"),
+        ("image,label,split\na.png,cat,train\nb.png,dog,later", "row 3.*train, val or test"),
+        (
+            "image,label,split,patient\na.png,x,train,7\nb.png,z,val,7",
+            "row 3.*val here, and in train in row 2",
+        ),
+        ("image,label,label\na.png,cat,dog", "two columns called 'label'"),
+        ("a.png,cat\nb.png,dog", "no header"),
+        ("image,label\n", "no rows"),
+        ("image,label\na.png,café".encode("cp1252"), "line 2, is not UTF-8"),
+        ("image,label\na.png,cat".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_fault_is_named(read, text, message):
+    with pytest.raises(BranchifyError, match=message):
+        read(text)
+
+
+def test_a_split_column_is_followed(read):
+    with pytest.warns(UserWarning, match="test rows .* no labels"):
+        dataset = read("image,label,Split\na.png,cat,Train\nb.png,dog,train\nc.png,cat,valid\n0.png,,test")
+    names = {split: [s.image.stem for s in own] for split, own in dataset.for_training().splits.items()}
+    assert names == {"train": ["a", "b"], "val": ["c"]}
+
+
+@pytest.mark.parametrize("label", [lambda patient: "ab"[patient % 2], lambda patient: patient + 0.5])
+def test_a_patient_stays_on_one_side(read, label):
+    rows = [f"{index}.png,P{index // 3},{label(index // 3)}" for index in range(60)]
+    splits = read("\n".join(["image,Patient ID,target", *rows])).for_training().splits
+    train, val = ({sample.group for sample in splits[side]} for side in ("train", "val"))
+    assert (len(train), len(val), len(splits["val"])) == (18, 2, 6)
+    assert {s.class_name for s in splits["val"]} == {s.class_name for s in splits["train"]}
+
+
+def test_the_only_patient_with_a_class_is_trained_on(read):
+    for rare in range(4):
+        rows = [f"{index}.png,{index // 2},{'rare' if index // 2 == rare else 'usual'}" for index in range(8)]
+        val = read("\n".join(["image,group,label", *rows])).for_training().splits["val"]
+        assert [sample.class_name for sample in val] == ["usual"] * 2
