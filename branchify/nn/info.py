@@ -84,6 +84,13 @@ class ModelInfo:
         return replace(self, **changes)
 
 
+def note_libraries(model: M, libraries: dict[str, str]) -> M:
+    """Sets that one field, and leaves the attributes of a user's own model exactly as they are."""
+    vars(model)[_RECORD] = vars(model).get(_RECORD, {}) | {"libraries": libraries}
+    ModelInfo.from_dict(vars(model)[_RECORD])  # refuses a record from a newer version
+    return model
+
+
 def _preprocessing(arguments: object, pixel_range: object) -> Preprocessing | None:
     """A user's own model may have an attribute of this name that means something else."""
     if not isinstance(arguments, dict) or not {"input_size", "mean", "std"} <= arguments.keys():

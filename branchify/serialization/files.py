@@ -1,8 +1,10 @@
 """Save a model as one safetensors file, and load it again."""
 
-import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
@@ -12,11 +14,12 @@ from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import check_path
 from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError, summarise
+from branchify.nn.info import note_libraries
+from branchify.serialization.header import OtherFormat, library_changes, read_header, write_header
+from branchify.serialization.limits import TooLarge
 from branchify.serialization.modules import Reader, Writer
 from branchify.serialization.names import NeedsSource
-
-FORMAT_VERSION = 1
-_VERSION_KEY, _MODEL_KEY = "branchify.format_version", "branchify.model"
+from branchify.serialization.programs import NotAllowed
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -32,8 +35,10 @@ def to_bytes(
 ) -> bytes:
     """A file's content. It may carry further tensors and metadata, which `load` ignores."""
     writer = Writer()
-    record = writer.module(unwrap(model))
-    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _MODEL_KEY: json.dumps(record, separators=(",", ":"))}
+    try:
+        metadata = write_header(writer.module(unwrap(model)))
+    except TooLarge as error:
+        raise BranchifyError(f"The model {error}. Save its state_dict, or its members one by one.") from None
     return serialise((tensors or {}) | writer.tensors, (notes or {}) | metadata)
 
 
@@ -46,49 +51,54 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
             are not used, and it is not changed.
     """
     source, file = None if model is None else unwrap(model), check_path(path)
-    description, tensors = _read(file)
-    try:
-        return Reader(tensors, source).module(json.loads(description))
-    except NeedsSource as missing:
-        advice = (
-            "Pass the model it was made from" if source is None else "Pass the very model it was made from"
-        )
-        raise BranchifyError(
-            f"{file} needs {missing}, which is not in the installed torch, timm or torchvision. "
-            f"{advice}: branchify.load(path, model=source)."
-        ) from None
-    except Exception as error:
-        raise BranchifyError(
-            f"{file} has a damaged or altered description of its model ({summarise(error)}). Save it again."
-        ) from error
-
-
-def _read(path: Path) -> tuple[str, dict[str, Tensor]]:
-    if not path.is_file():
-        raise BranchifyError(f"{path} is not a file. Give the path that branchify.save wrote to.")
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-            _check_version(path, metadata.get(_VERSION_KEY))
+    if not file.is_file():
+        raise BranchifyError(f"{file} is not a file. Give the path that branchify.save wrote to.")
+    with _open(file) as opened:
+        metadata = opened.metadata() or {}
+        with _explained(file, metadata, source):
+            header = read_header(file, metadata)
             # Copied, so that the model does not change when the file does.
-            return metadata.get(_MODEL_KEY, ""), {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            reader = Reader(lambda key: opened.get_tensor(key).clone(), source)
+            return note_libraries(reader.module(header.model), header.libraries)
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="pt")
     except SafetensorError as error:
         raise BranchifyError(
-            f"{path} is cut short or is not a safetensors file ({summarise(error)}). "
+            f"{file} is cut short or is not a safetensors file ({summarise(error)}). "
             "Copy it again; for a checkpoint of torch.save, build the model and use its load_state_dict."
         ) from error
     except OSError as error:
-        raise BranchifyError(f"Cannot read {path} ({summarise(error)}). Check its permissions.") from error
+        raise BranchifyError(f"Cannot read {file} ({summarise(error)}). Check its permissions.") from error
 
 
-def _check_version(path: Path, version: str | None) -> None:
-    if version is None:
+@contextmanager
+def _explained(file: Path, metadata: dict[str, str], source: nn.Module | None) -> Iterator[None]:
+    """Whatever goes wrong with a file's description reaches the user as a BranchifyError that names it."""
+    try:
+        yield
+    except OtherFormat:
+        raise
+    except NeedsSource as missing:
+        which = "the model" if source is None else "the very model"
         raise BranchifyError(
-            f"{path} was not written by branchify.save: it has weights but no model. "
-            "Build the model and use its load_state_dict."
-        )
-    if version != str(FORMAT_VERSION):
+            f"{file} needs {missing}, which is not among the layers of torch, timm and torchvision that "
+            f"branchify knows. Pass {which} it was made from: branchify.load(path, model=source)."
+            f"{library_changes(metadata)}"
+        ) from None
+    except TooLarge as error:
+        raise BranchifyError(f"{file} {error}. It was altered: save it again.") from None
+    except NotAllowed as error:
         raise BranchifyError(
-            f"{path} has format version {version!r}, and this branchify reads version {FORMAT_VERSION}. "
-            "Update your clone of branchify and install it again."
-        )
+            f"{file} is refused, and nothing in it was run: {error}. Get it from a source that you trust."
+            f"{library_changes(metadata)}"
+        ) from None
+    except BranchifyError as error:
+        raise BranchifyError(f"{file} cannot be loaded. {error}") from error
+    except Exception as error:
+        raise BranchifyError(
+            f"{file} has a damaged or altered description of its model ({summarise(error)}). Save it again."
+            f"{library_changes(metadata)}"
+        ) from error

@@ -1,15 +1,20 @@
 """A module tree as JSON and a flat dict of tensors. No constructor runs when it is read back."""
 
 import warnings
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from branchify.errors import BranchifyError
+from branchify.nn.predictor import Predictor
 from branchify.nn.stack import Stack
 from branchify.nn.subnet import Subnet
+from branchify.serialization import limits
 from branchify.serialization.names import Names, NeedsSource, name_of
+from branchify.serialization.programs import NotAllowed, check_programs
 from branchify.serialization.values import NotData, decode, encode
 
 Record = dict[str, Any]
@@ -35,16 +40,14 @@ class Writer:
         self._seen[module] = path
         _check_hooks(module, path)
         state = {name: value for name, value in module.__getstate__().items() if name not in _INTERNALS}
+        if isinstance(module, Subnet):
+            _check_saveable(module, path)
         record: Record = {"class": name_of(type(module)), "attributes": {}, "from_source": []}
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
         for name in (name for name in state if name not in tensors):
             try:
                 record["attributes"][name] = encode(state[name])
-            except NotData as error:
-                if isinstance(module, Subnet):
-                    raise BranchifyError(
-                        f"{path} passes a {error} to an operation; it cannot be saved."
-                    ) from None
+            except NotData:
                 record["from_source"].append(name)
         for kind, held in (
             ("parameters", module._parameters),
@@ -69,6 +72,8 @@ class Writer:
             raise BranchifyError(
                 f"{key} is on the meta device and has no values. Build the model on the CPU."
             )
+        if tensor.layout != torch.strided:
+            raise BranchifyError(f"{key} is sparse, and a file holds dense tensors. Use its to_dense().")
         if tensor not in self._seen:
             self._seen[tensor] = key
             # safetensors takes neither channels_last tensors nor views of a shared storage.
@@ -76,7 +81,20 @@ class Writer:
         return self._seen[tensor]
 
 
+def _check_saveable(subnet: Subnet, path: str) -> None:
+    """The check that loading makes, so that no file is written which cannot be read."""
+    try:
+        check_programs(subnet)
+    except NotAllowed as error:
+        raise BranchifyError(
+            f"{path or 'The model'} cannot be saved: {error}. "
+            "Move that code into a function decorated with torch.fx.wrap."
+        ) from None
+
+
 def _check_hooks(module: nn.Module, path: str) -> None:
+    if any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values()))):
+        raise BranchifyError(f"{path or 'The model'} is lazy and has no shape yet. Run the model once first.")
     if module._forward_pre_hooks or nn.utils.parametrize.is_parametrized(module):
         raise BranchifyError(
             f"{path or 'The model'} has a forward pre-hook or a parametrisation (weight norm, pruning), "
@@ -87,48 +105,70 @@ def _check_hooks(module: nn.Module, path: str) -> None:
 
 
 class Reader:
-    def __init__(self, tensors: dict[str, Tensor], source: nn.Module | None) -> None:
-        self._tensors, self._names = tensors, Names(source)
+    def __init__(self, read_tensor: Callable[[str], Tensor], source: nn.Module | None) -> None:
+        self._tensor, self._names = cache(read_tensor), Names(source)
         self._source = dict(source.named_modules(remove_duplicate=False)) if source is not None else {}
         self._modules: dict[str, nn.Module] = {}
         self._parameters: dict[str, nn.Parameter] = {}
-        self._member_lists: set[str] = set()
+        self._sizes: dict[nn.Module, int] = {}
+        self._whole_models: set[str] = set()
 
     def module(self, record: Record, path: str = "", source_path: str = "") -> nn.Module:
         if "same_as" in record:
             return self._modules[record["same_as"]]
         kind = self._names.module_class(record["class"])
-        if kind is Stack:
-            self._member_lists.add(_join(path, "members"))
-        # A trunk, a branch and a stack's member each hold their layers under the source's own paths.
-        source_path = "" if kind is Subnet or path.rpartition(".")[0] in self._member_lists else source_path
+        self._whole_models.update(_join(path, inner) for inner in _wrapped_models(kind, record))
+        # A trunk, a branch and a wrapped model each hold their layers under the source's own paths.
+        source_path = "" if kind is Subnet or path in self._whole_models else source_path
         module = kind.__new__(kind)
         nn.Module.__init__(module)
-        for name, key in record.get("parameters", {}).items():
-            module._parameters[name] = key and self._parameter(key, name not in record.get("frozen", ()))
-        for name, key in record.get("buffers", {}).items():
-            module._buffers[name] = key and self._tensors[key]
-        module._non_persistent_buffers_set.update(record.get("transient", ()))
+        self._add_tensors(module, record)
         for name, child in record.get("children", {}).items():
-            module._modules[name] = child and self.module(child, _join(path, name), _join(source_path, name))
+            inner = None if child is None else self.module(child, _join(path, name), _join(source_path, name))
+            module._modules[name] = inner
+        self._count(module)
 
-        state = {name: decode(value, self._names) for name, value in record["attributes"].items()}
-        state |= {name: self._tensors[key] for name, key in record.get("tensors", {}).items()}
-        if any(
-            name in _INTERNALS or name.startswith("__") or callable(getattr(kind, name, None))
-            for name in state
-        ):
-            raise ValueError(f"{path} replaces a method of its class")
+        state = self._attributes(kind, record, path)
         state |= {name: self._from_source(source_path, name) for name in record.get("from_source", ())}
+        vars(module).update(state)
+        if isinstance(module, Subnet):
+            check_programs(module)
         # torch's layers fill in attributes that an older version did not have here, as for a pickle.
-        module.__setstate__(vars(module) | state)
+        module.__setstate__(dict(vars(module)))
         self._modules[path] = module
         return module
 
-    def _parameter(self, key: str, trainable: bool) -> nn.Parameter:
-        return self._parameters.setdefault(key, nn.Parameter(self._tensors[key], trainable))
+    def _add_tensors(self, module: nn.Module, record: Record) -> None:
+        frozen = set(record.get("frozen", ()))
+        for name, key in record.get("parameters", {}).items():
+            if key is not None and key not in self._parameters:
+                self._parameters[key] = nn.Parameter(self._tensor(key), name not in frozen)
+            module._parameters[name] = self._parameters.get(key)
+        for name, key in record.get("buffers", {}).items():
+            module._buffers[name] = None if key is None else self._tensor(key)
+        module._non_persistent_buffers_set.update(record.get("transient", ()))
+
+    def _count(self, module: nn.Module) -> None:
+        """A shared module counts at each use, or a few of them could stand for a tree that never ends."""
+        self._sizes[module] = 1 + sum(self._sizes[m] for m in module._modules.values() if m is not None)
+        limits.require("modules", self._sizes[module], limits.MAX_MODULES)
+
+    def _attributes(self, kind: type[nn.Module], record: Record, path: str) -> Record:
+        state = {name: decode(value, self._names) for name, value in record["attributes"].items()}
+        state |= {name: self._tensor(key) for name, key in record.get("tensors", {}).items()}
+        for name in state:
+            if name in _INTERNALS or name.startswith("__") or callable(getattr(kind, name, None)):
+                raise NotAllowed(f"{path or 'the model'} replaces {name:.80}, which belongs to its class")
+        limits.check_declared_sizes(state)
+        return state
 
     def _from_source(self, path: str, name: str) -> Any:
         if path not in self._source or name in _INTERNALS or name not in vars(self._source[path]):
             raise NeedsSource(_join(path, name))
         return vars(self._source[path])[name]
+
+
+def _wrapped_models(kind: type[nn.Module], record: Record) -> list[str]:
+    if kind is Stack:
+        return [f"members.{index}" for index in record["children"]["members"].get("children", ())]
+    return ["model"] if kind is Predictor else []

@@ -2,23 +2,31 @@
 
 import inspect
 import sys
+import tomllib
 from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import timm  # noqa: F401 (its classes are found among the imported modules)
 from torch import nn
 
+from branchify.errors import BranchifyError
 from branchify.nn import heads, layers, paper_blocks, plan, subnet
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.operations import function_names, functions
+from branchify.nn.predictor import Predictor
 from branchify.nn.stack import Stack
+from branchify.nn.task import Task
 
-# These names are part of the file format: they stay, wherever the classes move.
+# One line here makes a module or a dataclass of ours saveable. The names are part of the file format: they
+# stay, wherever the classes move. A field that is added later needs a default.
 _OURS: dict[str, type] = {
     "branchify.Ensemble": Ensemble,
     "branchify.Stack": Stack,
+    "branchify.Predictor": Predictor,
+    "branchify.Task": Task,
     "branchify.Subnet": subnet.Subnet,
-    "branchify.Step": subnet.Step,
     "branchify.Ref": subnet.Ref,
     "branchify.Scope": layers.Scope,
     "branchify.GroupedLinear": layers.GroupedLinear,
@@ -36,8 +44,7 @@ _OURS: dict[str, type] = {
     "branchify.Cost": plan.Cost,
 }
 _OUR_NAMES = {kind: name for name, kind in _OURS.items()}
-_LAYER_PACKAGES = ("torch.nn.modules.", "timm.layers.", "torchvision.ops.")
-_MODEL_PACKAGES = (*_LAYER_PACKAGES, "timm.models.", "torchvision.models.")
+_LIBRARIES = ("torch.nn.modules.", "timm.layers.", "timm.models.", "torchvision.ops.", "torchvision.models.")
 
 
 class NeedsSource(Exception):
@@ -48,21 +55,34 @@ def name_of(item: Any) -> str:
     return _OUR_NAMES.get(item) or function_names().get(item) or f"{item.__module__}.{item.__qualname__}"
 
 
+def is_ours(kind: type) -> bool:
+    if kind not in _OUR_NAMES and kind.__module__.startswith("branchify."):
+        raise BranchifyError(
+            f"The model holds a {kind.__name__}, which a saved file cannot. Remove it first."
+        )
+    return kind in _OUR_NAMES
+
+
 def record_class(name: str) -> type:
     return _OURS[name]
 
 
-def _library_class(name: str, packages: tuple[str, ...]) -> type[nn.Module] | None:
+@cache
+def _listed(section: str) -> frozenset[str]:
+    modules = tomllib.loads(files(__package__).joinpath("layers.toml").read_text("utf-8"))[section]
+    return frozenset(f"{module}.{name}" for module, names in modules.items() for name in names.split())
+
+
+def _library_class(name: str, *sections: str) -> type[nn.Module] | None:
+    """None if it is not listed, or the installed library lacks it."""
     module, _, attribute = name.rpartition(".")
-    found = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
-    if isinstance(found, type) and issubclass(found, nn.Module) and found.__module__.startswith(packages):
-        return found
-    return None
+    is_listed = any(name in _listed(section) for section in sections)
+    return getattr(sys.modules.get(module), attribute, None) if is_listed else None
 
 
 def library_callable(name: str) -> Callable[..., Any] | None:
-    """What a module may hold and call: a pure function, or a layer class whose constructor only allocates."""
-    return None if name == "getattr" else functions().get(name) or _library_class(name, _LAYER_PACKAGES)
+    """What a module may hold and call: a listed function, or a listed layer class."""
+    return None if name == "getattr" else functions().get(name) or _library_class(name, "layers")
 
 
 class Names:
@@ -75,7 +95,7 @@ class Names:
         }
 
     def module_class(self, name: str) -> type[nn.Module]:
-        found = _OURS.get(name) or _library_class(name, _MODEL_PACKAGES) or self._from_source(name)
+        found = _OURS.get(name) or _library_class(name, "layers", "networks") or self._from_source(name)
         if not issubclass(found, nn.Module):
             raise TypeError(f"{name} is not a module")
         return found
@@ -89,7 +109,7 @@ class Names:
             return self._own[name]
         # A class defined in a script is __main__.Net in one process and train.Net in the next.
         namesakes = [item for item in self._own.values() if item.__name__ == name.rpartition(".")[2]]
-        namesakes = [item for item in namesakes if not item.__module__.startswith(_MODEL_PACKAGES)]
+        namesakes = [item for item in namesakes if not item.__module__.startswith(_LIBRARIES)]
         if len(namesakes) != 1:
             raise NeedsSource(name)
         return namesakes[0]
@@ -98,7 +118,7 @@ class Names:
 def _called_by(kind: type[nn.Module]) -> list[Callable[..., Any]]:
     """The functions that a module's forward calls by name, such as those hidden with torch.fx.wrap."""
     forward = inspect.unwrap(kind.forward)
-    if not inspect.isfunction(forward) or kind.__module__.startswith(_MODEL_PACKAGES):
+    if not inspect.isfunction(forward) or kind.__module__.startswith(_LIBRARIES):
         return []
     named = (forward.__globals__.get(name) for name in forward.__code__.co_names)
     return [item for item in named if inspect.isfunction(item)]

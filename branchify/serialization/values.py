@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from timm.layers import Format
 
-from branchify.errors import BranchifyError
-from branchify.nn.operations import TENSOR_ATTRIBUTES, functions, is_pure_method
 from branchify.nn.subnet import Step
-from branchify.serialization.names import Names, library_callable, name_of, record_class
+from branchify.serialization.names import Names, is_ours, library_callable, name_of, record_class
 
 _TORCH_CONSTANTS = torch.dtype | torch.memory_format | torch.layout
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -48,7 +46,7 @@ def encode(value: Any) -> Any:
         return {"device": str(value)}
     if isinstance(value, Step):
         return {"step": _encode_step(value)}
-    if dataclasses.is_dataclass(value) and name_of(type(value)).startswith("branchify."):
+    if dataclasses.is_dataclass(value) and is_ours(type(value)):
         return {"record": [name_of(type(value)), {name: encode(item) for name, item in vars(value).items()}]}
     if isinstance(value, partial):
         return {"partial": encode([value.func, value.args, value.keywords])}
@@ -93,44 +91,19 @@ def decode(data: Any, names: Names) -> Any:
             return partial(function, *args, **keywords)
         case "callable" if library_callable(body):
             return library_callable(body)
-    raise ValueError(f"{tag} {body!r} is not a value that a file may hold")
+    raise ValueError(f"{tag} {body!r:.80} is not a value that a file may hold")
 
 
 def _encode_step(step: Step) -> list[Any]:
-    if not _is_pure(step):
-        raise BranchifyError(
-            f"The model uses {step.target} on a tensor, which a saved file is not allowed to do. "
-            "Move that code into a function decorated with torch.fx.wrap."
-        )
     target = step.target if isinstance(step.target, str) else {"source": name_of(step.target)}
-    return [
-        step.op,
-        target,
-        encode(list(step.args)),
-        {key: encode(item) for key, item in step.kwargs.items()},
-    ]
+    kwargs = {key: encode(item) for key, item in step.kwargs.items()}
+    return [step.op, target, encode(list(step.args)), kwargs]
 
 
 def _decode_step(body: list[Any], names: Names) -> Step:
+    """Only data so far: `programs.check_programs` decides whether it may run."""
     op, target, args, kwargs = body
-    if op == "call_function" and isinstance(target, dict):
+    if isinstance(target, dict):
         target = names.own_function(target["source"])
-    step = Step(
-        op, target, tuple(decode(args, names)), {key: decode(item, names) for key, item in kwargs.items()}
-    )
-    if not _is_pure(step):
-        raise ValueError(f"{op} {target!r} is not an operation that a file may hold")
-    return step
-
-
-def _is_pure(step: Step) -> bool:
-    match step.op, step.target:
-        case "call_function", "getattr":
-            return len(step.args) == 2 and step.args[1] in (*TENSOR_ATTRIBUTES, "values", "indices")
-        case "call_function", target:
-            return callable(target) or target in functions()
-        case "call_method", str(name):
-            return is_pure_method(name)
-        case op, target:
-            return op in ("placeholder", "get_attr", "call_module", "output") and isinstance(target, str)
-    return False
+    kwargs = {key: decode(item, names) for key, item in kwargs.items()}
+    return Step(op, target, tuple(decode(args, names)), kwargs)

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -67,6 +68,8 @@ def test_pickled_results_keep_their_values():
     assert values["report"].plan == values["result"].model.plan
     assert "MACs" in str(values["report"]) and "Evaluation(" in repr(values["result"])
     torch.testing.assert_close(values["outputs"].probs([1, 3])[:2].float(), EXPECTED["stack.pt"].exp())
+    for file, (modified, _) in comparison._checkpoints._stamps.items():
+        os.utime(file, ns=(modified, modified))  # git does not keep the times of files
     torch.testing.assert_close(
         comparison.build("stack-equal")(IMAGES).exp(), values["outputs"].probs([1, 1])[:2].float()
     )

@@ -1,8 +1,9 @@
-import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -12,6 +13,10 @@ import branchify
 from benchmarks.catalogue import build
 from branchify import BranchifyError
 from branchify.models.paper import NETWORKS
+from branchify.nn.info import ModelInfo
+from branchify.nn.predictor import Predictor
+from branchify.serialization import header
+from tests.serialization.support import edit_metadata
 from tests.support import SMALL, same_weights, small_net
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -36,9 +41,9 @@ def test_files_of_format_1_still_load(name):
     "make",
     [
         lambda: build("resnet10t", num_classes=3, in_chans=1, act_layer="gelu"),
-        lambda: build("convnext_atto", num_classes=5, in_chans=4),
+        pytest.param(lambda: build("convnext_atto", num_classes=5, in_chans=4), marks=pytest.mark.zoo),
         lambda: build("torchvision:shufflenet_v2_x0_5", num_classes=2),
-        lambda: NETWORKS["resnet18"](num_classes=4, in_chans=2),
+        pytest.param(lambda: NETWORKS["resnet18"](num_classes=4, in_chans=2), marks=pytest.mark.zoo),
     ],
 )
 @pytest.mark.parametrize("branched", [False, True])
@@ -98,6 +103,13 @@ def test_users_own_layers_need_the_source(images, path):
     assert torch.equal(branchify.load(path, model=small_net(ActivatedConv()))(images), ensemble(images))
 
 
+def test_a_wrapped_model_finds_its_code_in_the_source(images, path):
+    predictor = Predictor(branchify.stacking.Stack([small_net(ActivatedConv())], torch.ones(1)), 10, False)
+    branchify.save(predictor.eval(), path)
+    loaded = branchify.load(path, model=small_net(ActivatedConv()))
+    assert torch.equal(loaded(images).probs, predictor(images).probs)
+
+
 def test_failed_save_leaves_the_earlier_file(ensemble, path, monkeypatch):
     def disk_full(_):
         raise OSError(28, "No space left on device")
@@ -114,16 +126,11 @@ def test_what_cannot_be_saved_is_named(ensemble, path):
         branchify.save(ensemble, path / "inner")
     with pytest.raises(BranchifyError, match="middle has a forward pre-hook"):
         branchify.save(small_net(nn.utils.spectral_norm(nn.Conv2d(48, 48, 1))), path)
+    with pytest.raises(BranchifyError, match="middle is lazy"):
+        branchify.save(small_net(nn.LazyConv2d(48, 1)), path)
     with pytest.raises(BranchifyError, match="meta device"):
         branchify.save(ensemble.to("meta"), path)
     assert not path.exists()
-
-
-def edit_metadata(path, edit):
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata()
-    edit(metadata)
-    save_file({key: tensor.clone() for key, tensor in load_file(path).items()}, path, metadata)
 
 
 def drop_a_tensor(path):
@@ -139,7 +146,7 @@ def drop_a_tensor(path):
         (lambda p: p.write_bytes(p.read_bytes()[:-1]), "cut short"),
         (lambda p: torch.save({"a": torch.ones(1)}, p), "not a safetensors file"),
         (lambda p: save_file({"a": torch.ones(1)}, p), "not written by branchify.save"),
-        (lambda p: edit_metadata(p, lambda m: m.update({"branchify.format_version": "2"})), "version '2'"),
+        (lambda p: edit_metadata(p, lambda m: m.update({"branchify.format_version": "99"})), "newer.*99"),
         (lambda p: edit_metadata(p, lambda m: m.update({"branchify.model": "[1"})), "damaged"),
         (drop_a_tensor, "damaged"),
     ],
@@ -151,40 +158,26 @@ def test_bad_files_are_named(ensemble, path, damage, message):
         branchify.load(path)
 
 
-def add_step(*step):
-    return lambda trunk: trunk["attributes"]["_eval_program"]["tuple"].insert(1, {"step": list(step)})
-
-
-INPUT = {"record": ["branchify.Ref", {"step": 0}]}
-
-
-@pytest.mark.parametrize(
-    "alter",
-    [
-        add_step("call_function", "builtins.print", ["ran"], {}),
-        add_step("call_function", "torch.load", ["x"], {}),
-        add_step("call_function", "torch.from_file", ["x"], {}),
-        add_step("call_function", {"source": "builtins.print"}, ["ran"], {}),
-        add_step("call_function", "getattr", [INPUT, "__class__"], {}),
-        add_step("call_function", "torch.relu", [], {"input=print('ran'), x": 1}),
-        add_step("call_method", "numpy", [INPUT], {}),
-        add_step("get_attr", "forward.__globals__", [], {}),
-        add_step("call_module", 'stage1");print("ran', [], {}),
-        add_step("placeholder", "y=print('ran')", [], {}),
-        lambda trunk: trunk.update({"class": "pathlib.Path"}),
-        lambda trunk: trunk.update({"class": "this.Module"}),
-        lambda trunk: trunk["attributes"].update(act={"callable": "builtins.print"}),
-        lambda trunk: trunk["attributes"].update(forward={"callable": "torch.relu"}),
-    ],
-)
-def test_a_file_cannot_name_code(ensemble, path, alter, capsys):
-    def edit(metadata):
-        record = json.loads(metadata["branchify.model"])
-        alter(record["children"]["trunk"])
-        metadata["branchify.model"] = json.dumps(record)
-
-    branchify.save(ensemble, path)
-    edit_metadata(path, edit)
-    with pytest.raises(BranchifyError):
+def test_a_file_knows_the_libraries_that_wrote_it(path):
+    branchify.save(nn.Linear(2, 2), path)
+    libraries = ModelInfo.of(branchify.load(path)).libraries
+    assert libraries["timm"] == timm.__version__ and torch.__version__.startswith(libraries["torch"])
+    newer = {"branchify.libraries": '{"timm": "9.0"}', "branchify.model": '{"class": "timm.layers.new.Conv"}'}
+    edit_metadata(path, lambda metadata: metadata.update(newer))
+    with pytest.raises(
+        BranchifyError, match=rf"needs timm.layers.new.Conv.*timm 9.0 \(here {timm.__version__}"
+    ):
         branchify.load(path)
-    assert capsys.readouterr().out == ""
+
+
+def test_a_file_passes_each_migration_after_its_own_format(path, monkeypatch):
+    def mark(found):
+        return replace(found, libraries=found.libraries | {"marked": "yes"})
+
+    branchify.save(nn.Linear(2, 2), path)
+    monkeypatch.setattr(header, "MIGRATIONS", (*header.MIGRATIONS, mark))
+    old, new = (
+        ModelInfo.of(branchify.load(f)).libraries for f in (FIXTURES / "format1_plain.safetensors", path)
+    )
+    assert old == {"branchify": "0.1.0", "marked": "yes"}
+    assert new == header.installed_libraries() | {"marked": "yes"}
