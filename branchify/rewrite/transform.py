@@ -15,6 +15,7 @@ from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import head_cost, make_head
 from branchify.nn.info import ModelInfo
 from branchify.rewrite.analyse.channels import analyse
+from branchify.rewrite.analyse.predictions import pixels_to_combine, task_shown
 from branchify.rewrite.analyse.rules import is_leaf
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.split import split as split_trace
@@ -47,14 +48,14 @@ def transform(
     """Rewrite a CNN into a shared trunk and `n` narrower branches that together cost what it did.
 
     Args:
-        model: An image classifier. It is left untouched.
+        model: A CNN for images, videos, volumes or signals, with one head or several. It is left untouched.
         n: The number of branches. Defaults to the length of `groups`, or to 3.
         groups: The group count of each branch. Defaults to 1 to `n`.
         split: The path of the module where the branches start. Defaults to the last two stages, or with
-            init="fit" to the last one.
+            init="fit" to the last one. In an encoder-decoder, to the encoder's end and the whole decoder.
         shared_groups: Groups in the trunk. With 1 the trunk keeps its weights.
-        input_size: (channels, height, width) at which MACs are matched. Defaults to the model's own
-            configuration, else its first conv's channels at 224x224.
+        input_size: (channels, height, width), (channels, length) or (channels, depth, height, width) at
+            which MACs are matched. Defaults to the model's own configuration, else a usual size.
         widths: "parity" solves for equal cost. "paper" applies the paper's formula, whatever it costs.
             "latency" narrows the branches until, after `optimize`, they take the source's time on its
             device. That takes a minute or more of measuring.
@@ -118,9 +119,10 @@ class _Rewrite:
             check_input_size(tuple(inputs.example.shape)) if inputs else default_input_size(source)
         )
         self.traced = trace(source, size, is_leaf)
-        self.head_cost = head_cost(options.head, len(options.groups), self.traced.classes)
+        pixels = pixels_to_combine(self.traced, options.head)
+        self.head_cost = head_cost(options.head, len(options.groups), self.traced.classes, pixels)
         self.split = split_trace(self.traced, options.split)
-        if inputs and options.split is None:
+        if inputs and options.split is None and not self.split.is_dense:
             self.split = self._last_stage() or self.split
         self.channels = analyse(self.traced, self.split)
         self.builder = Builder(source, self.traced, self.channels, self.split, FreshWeights(source))
@@ -161,7 +163,7 @@ class _Rewrite:
         info = ModelInfo.of(source).with_changes(
             num_classes=classes, input_size=decision.plan.input_size, calibration=None, libraries=None
         )
-        info.attach_to(ensemble)
+        info.with_changes(task=info.task or task_shown(self.traced)).attach_to(ensemble)
         _require_that_it_runs(ensemble)
         return ensemble
 

@@ -176,7 +176,6 @@ def test_literal_size_in_view_before_a_linear_layer(images):
     ("block", "name"),
     [
         (lambda: Apply(lambda _, x: torch.roll(x, 1, 1)), "roll"),
-        (lambda: nn.ConvTranspose2d(48, 48, 1), "ConvTranspose2d"),
         (lambda: nn.utils.spectral_norm(nn.Conv2d(48, 48, 1)), "Conv2d"),
     ],
 )

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from branchify.rewrite.analyse.rules import find_rule
 from branchify.rewrite.analyse.rules.pointwise import channel_counts_in
 from branchify.rewrite.analyse.rules.registry import Dims, Op, ResizableLayer, Unsupported
 from branchify.rewrite.analyse.split import Split
-from branchify.rewrite.analyse.widths import fix, new_width, tie
-from branchify.rewrite.trace.classifier import logits_node
+from branchify.rewrite.analyse.widths import fix, new_width, spaces_in, tie
+from branchify.rewrite.trace.classifier import is_record, output_nodes
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
 
@@ -35,12 +35,24 @@ def analyse(trace: Trace, split: Split) -> Channels:
                     channels.values[node] = tuple(facts(node).value.shape)
                 elif node.op == "get_attr":
                     channels.values[node] = _read_tensor(node, channels)
+                elif is_record(node):
+                    channels.values[node] = map_arg(node.args, channels.values.__getitem__)
                 elif node.op != "output":
                     op = Op(node, module_of(node, trace.skeleton), channels.values, shared)
                     channels.values[node] = _apply_rule(op, channels)
-        fix(channels.values[logits_node(graph)])
+                    _blame(op.symbolic(node.all_input_nodes), op.place)
+        outputs = [channels.values[node] for node in output_nodes(graph)]
+        fix(outputs)
+        _blame(outputs, "the model's output")
     _fix_layers_used_otherwise(channels)
     return channels
+
+
+def _blame(value: Any, cause: str) -> None:
+    """Note what has just fixed any of these widths, for the message of a budget that cannot be met."""
+    for space in spaces_in(channel_counts_in(value)):
+        if space.fixed and space.fixed_by is None:
+            space.fixed_by = cause
 
 
 def _read_tensor(node: fx.Node, channels: Channels) -> Dims:

@@ -1,15 +1,19 @@
 """Choose where the branches start, and divide the trace there."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from torch import Tensor, fx, nn
 
 from branchify.errors import BranchifyError, did_you_mean
-from branchify.rewrite.analyse.stages import POOLED, Outline, enclosing, outline, stage_starts
-from branchify.rewrite.trace.classifier import require_classifier
+from branchify.rewrite.analyse.predictions import require_predictions
+from branchify.rewrite.analyse.stages import POOLED, Outline, decoder_starts, enclosing, outline, stage_starts
 from branchify.rewrite.trace.graphs import Trace
-from branchify.rewrite.trace.node_facts import facts
+from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
+
+# In an encoder-decoder, the branches take at least this much of the weights and of the MACs.
+LEAST_BRANCHED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class StageNodes:
     name: str
     shared: bool
     nodes: list[fx.Node]
+    decoder_stride: float | None = None  # in a decoder, the stride of its coarsest maps
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Split:
     train_cut: Cut
     stages: list[StageNodes]
     pooled: frozenset[fx.Node]  # nodes of the eval graph that no longer work on a feature map
+    is_dense: bool  # whether the network predicts for each pixel
 
     @property
     def cuts(self) -> tuple[Cut, Cut]:
@@ -43,32 +49,33 @@ class Split:
 
 def split(trace: Trace, requested: str | None) -> Split:
     layout = outline(trace.eval_graph, trace.skeleton)
-    _require_classifier(layout, trace.skeleton)
+    require_predictions(trace, layout)
     starts = stage_starts(layout, trace.skeleton)
     valid = {path: i for path, i in layout.starts.items() if layout.weighted[0] < i <= layout.weighted[-1]}
     if not valid:
         raise BranchifyError("The model is too small to split: it needs a layer to share and one to branch.")
-    name = _default_split(layout, starts, valid) if requested is None else requested
+    name = _default_split(layout, starts, valid, trace.skeleton) if requested is None else requested
     if name not in valid:
         raise _unknown_split(name, valid, [layout.name_at(start) or "" for start in starts])
     eval_cut, train_cut = (_cut(graph, name) for graph in trace.graphs)
+    if _shapes(eval_cut) != _shapes(train_cut):
+        eval_cut, train_cut = _with_same_crossing(eval_cut, train_cut)
     if _shapes(eval_cut) != _shapes(train_cut):
         raise BranchifyError(
             f"Different tensors reach {name} in train and in eval mode. Choose another split."
         )
     pooled = frozenset(node for node in layout.nodes if layout.strides.get(node, POOLED) == POOLED)
-    return Split(name, eval_cut, train_cut, _stages(layout, starts, name), pooled)
+    return Split(name, eval_cut, train_cut, _stages(layout, starts, name), pooled, layout.is_dense)
 
 
-def _require_classifier(layout: Outline, skeleton: nn.Module) -> None:
-    if not layout.on_feature_maps():
-        raise BranchifyError("The model's forward runs no conv on a feature map. Pass a CNN for images.")
-    last = layout.weighted[-1]
-    require_classifier(skeleton, facts(layout.nodes[last]).path, last not in layout.on_feature_maps())
+def _default_split(layout: Outline, starts: list[int], valid: dict[str, int], skeleton: nn.Module) -> str:
+    """The last two stages, or the last of two, or the second half of a network that has no stages.
 
-
-def _default_split(layout: Outline, starts: list[int], valid: dict[str, int]) -> str:
-    """The last two stages, or the last of two, or the second half of a network that has no stages."""
+    An encoder-decoder is split at the last stage of its encoder that leaves the branches half of it.
+    """
+    if starts and layout.is_dense:
+        ample = [start for start in starts if _share_from(start, layout, skeleton) >= LEAST_BRANCHED_SHARE]
+        return layout.name_at(max(ample, default=starts[0])) or ""
     if starts:
         return layout.name_at(starts[-2:][0] if len(starts) > 1 else starts[0]) or ""
 
@@ -78,6 +85,24 @@ def _default_split(layout: Outline, starts: list[int], valid: dict[str, int]) ->
         return off_centre > 0.25, path.count("."), off_centre
 
     return min(valid, key=rank)
+
+
+def _share_from(start: int, layout: Outline, skeleton: nn.Module) -> float:
+    """The smaller of the shares of the weights and of the MACs that lie from a position on."""
+    weights, macs = {}, {}
+    for position in layout.weighted:
+        node = layout.nodes[position]
+        if (layer := module_of(node, skeleton)) is None:
+            continue
+        # A transposed conv applies its weights once for each position of its input.
+        swept = node.all_input_nodes[0] if getattr(layer, "transposed", False) else node
+        feature_map = tensors_in(facts(swept).value)[0]
+        channels = feature_map.shape[-1 if isinstance(layer, nn.Linear) else 1]
+        weights[position] = sum(parameter.numel() for parameter in layer.parameters())
+        macs[position] = weights[position] * feature_map.numel() // channels
+    return min(
+        sum(n for at, n in cost.items() if at >= start) / sum(cost.values()) for cost in (weights, macs)
+    )
 
 
 def _unknown_split(name: str, valid: dict[str, int], stage_names: list[str]) -> BranchifyError:
@@ -101,13 +126,39 @@ def _cut(graph: fx.Graph, name: str) -> Cut:
     return Cut(trunk, tail, [node for node in trunk if not in_tail.isdisjoint(node.users)])
 
 
+def _with_same_crossing(*cuts: Cut) -> list[Cut]:
+    """A head that runs only in training may read more of the trunk. Both modes then hand that over."""
+    trunks = [_by_identity(cut.trunk) for cut in cuts]
+    crossing = {
+        key for cut, trunk in zip(cuts, trunks, strict=True) for key in trunk if trunk[key] in cut.crossing
+    }
+    if not all(crossing <= trunk.keys() for trunk in trunks):
+        return list(cuts)
+    keys = [key for key in trunks[0] if key in crossing]
+    return [
+        replace(cut, crossing=[trunk[key] for key in keys]) for cut, trunk in zip(cuts, trunks, strict=True)
+    ]
+
+
+def _by_identity(nodes: list[fx.Node]) -> dict[object, fx.Node]:
+    """Under keys that hold in both modes: the place, the operation, and how often it has run there."""
+    runs: Counter[object] = Counter()
+    keyed: dict[object, fx.Node] = {}
+    for node in nodes:
+        step = facts(node).path, node.target
+        runs[step] += 1
+        keyed[step, runs[step]] = node
+    return keyed
+
+
 def _shapes(cut: Cut) -> list[object]:
     values = (facts(node).value for node in cut.crossing)
     return [value.shape if isinstance(value, Tensor) else type(value) for value in values]
 
 
 def _stages(layout: Outline, starts: list[int], split_name: str) -> list[StageNodes]:
-    names = {0: "stem"} | {start: layout.name_at(start) or "" for start in starts}
+    decoder = decoder_starts(layout, max(starts, default=0))
+    names = {0: "stem"} | {start: layout.name_at(start) or "" for start in starts + decoder}
     last_on_map = layout.on_feature_maps()[-1]
     if after := [position for position in layout.weighted if position > last_on_map]:
         on_maps = (
@@ -116,5 +167,9 @@ def _stages(layout: Outline, starts: list[int], split_name: str) -> list[StageNo
         names[max(on_maps) + 1] = "classifier"
     cut_at = layout.starts[split_name]
     names[cut_at] = split_name
-    bounds = pairwise([*sorted(names), len(layout.nodes)])
-    return [StageNodes(names[start], start < cut_at, layout.nodes[start:stop]) for start, stop in bounds]
+    stages = []
+    for start, stop in pairwise([*sorted(names), len(layout.nodes)]):
+        strides = [layout.strides[layout.nodes[i]] for i in layout.on_feature_maps() if start <= i < stop]
+        decoder_stride = max(strides, default=None) if decoder and start >= decoder[0] else None
+        stages.append(StageNodes(names[start], start < cut_at, layout.nodes[start:stop], decoder_stride))
+    return stages

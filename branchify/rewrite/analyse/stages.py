@@ -1,15 +1,19 @@
-"""Find a network's stages from where its feature maps shrink."""
+"""Find a network's stages from where its feature maps shrink and grow."""
 
+import re
 from dataclasses import dataclass
-from math import inf, log2
+from itertools import pairwise
+from math import inf, log2, prod
 
 from torch import Tensor, fx, nn
 
+from branchify._utils.introspect import spatial_rank
 from branchify.rewrite.analyse.rules.registry import operation_name
+from branchify.rewrite.trace.classifier import returned
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
 
 POOLED = inf  # the stride of a tensor that describes the whole image
-_PRODUCTS = ("conv2d", "linear", "matmul", "mm", "bmm", "einsum")
+_PRODUCTS = ("conv1d", "conv2d", "conv3d", "linear", "matmul", "mm", "bmm", "einsum")
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Outline:
     strides: dict[fx.Node, float]  # image pixels from one position of a feature map to the next
     weighted: list[int]  # where the convs and linear layers are
     starts: dict[str, int]  # where each module first runs, outermost first
+    is_dense: bool  # whether it predicts for each pixel
 
     def name_at(self, position: int) -> str | None:
         return next((path for path, start in self.starts.items() if start == position), None)
@@ -38,15 +43,18 @@ def outline(graph: fx.Graph, skeleton: nn.Module) -> Outline:
     nodes = list(graph.nodes)
     strides: dict[fx.Node, float] = {nodes[0]: 1}
     starts: dict[str, int] = {}
+    rank = spatial_rank(skeleton)
+    is_dense = any(prod(output.shape[2:]) > 1 for output in tensors_in(returned(graph)))
     for position, node in enumerate(nodes):
         for path in enclosing(node):
             starts.setdefault(path, position)
         sources = [source for source in node.all_input_nodes if source in strides]
         if sources and tensors_in(facts(node).value):
             finest = min(sources, key=strides.__getitem__)
-            strides[node] = strides[finest] * _shrinkage(node, finest, module_of(node, skeleton))
+            module = module_of(node, skeleton)
+            strides[node] = strides[finest] * _shrinkage(node, finest, module, rank, is_dense)
     weighted = [position for position, node in enumerate(nodes) if _is_weighted(node, skeleton)]
-    return Outline(nodes, strides, weighted, starts)
+    return Outline(nodes, strides, weighted, starts, is_dense)
 
 
 def _is_weighted(node: fx.Node, skeleton: nn.Module) -> bool:
@@ -56,47 +64,61 @@ def _is_weighted(node: fx.Node, skeleton: nn.Module) -> bool:
     return not isinstance(module, nn.LayerNorm) and any(p.ndim > 1 for p in module.parameters())
 
 
-def _shrinkage(node: fx.Node, source: fx.Node, module: nn.Module | None) -> float:
+def _shrinkage(node: fx.Node, source: fx.Node, module: nn.Module | None, rank: int, is_dense: bool) -> float:
     before, after = facts(source).value, facts(node).value
     if not isinstance(before, Tensor) or not isinstance(after, Tensor):
         return 1
     if after.ndim <= 2:
         return POOLED
-    if before.ndim != 4 or after.ndim != 4:
+    if not before.ndim == after.ndim == rank + 2:
         return 1
-    stride = _largest(getattr(module, "stride", None))
     name = operation_name(node) if module is None else type(module).__name__.lower()
-    # Strides are trusted over shapes, because the maps of a small image stop shrinking at 1x1.
+    # A video's frames shrink at other places than its pictures do. The pictures' height decides.
+    height = max(rank, 2)
+    stride = _largest(getattr(module, "stride", None))
+    keeps_channels, is_one_position = before.shape[1] == after.shape[1], prod(after.shape[2:]) == 1
+
     is_global = name in ("mean", "sum", "amax") or name.startswith("adaptive")
-    covers_map = before.shape[2] > (3 if stride > 1 else 1) or stride == 1 < _unpadded_kernel(module)
-    if after.shape[2:] == (1, 1) and before.shape[1] == after.shape[1] and is_global:
+    # The few cells of a pooling pyramid describe the whole image too.
+    if is_global and keeps_channels and (is_one_position or (is_dense and name.startswith("adaptive"))):
         return POOLED
-    if after.shape[2:] == (1, 1) and covers_map and name != "permute":
+    covers_map = before.shape[height] > (3 if stride > 1 else 1) or stride == 1 < _unpadded_kernel(module)
+    if is_one_position and covers_map and name != "permute":
         return POOLED
+    if getattr(module, "transposed", False) or re.search("unpool|pixel_?shuffle|conv_transpose", name):
+        return _nearest_power_of_two(before.shape[height] / after.shape[height])
+    # Strides are trusted over shapes, because the maps of a small image stop shrinking at 1x1.
     if hasattr(module, "stride"):
         return stride
-    if before.shape[1] != after.shape[1] or name in ("permute", "transpose", "pad") or "pad" in name:
+    if not keeps_channels or name in ("permute", "transpose") or "pad" in name:
         return 1
-    return float(2 ** round(log2(before.shape[2] / after.shape[2])))
+    return _nearest_power_of_two(before.shape[height] / after.shape[height])
+
+
+def _nearest_power_of_two(ratio: float) -> float:
+    return float(2 ** round(log2(ratio)))
 
 
 def _largest(value: object) -> int:
-    return max(value) if isinstance(value, tuple | list) else value if isinstance(value, int) else 1
+    """Of a stride, kernel or dilation, over a picture's two axes."""
+    return max(value[-2:]) if isinstance(value, tuple | list) else value if isinstance(value, int) else 1
 
 
 def _unpadded_kernel(module: nn.Module | None) -> int:
-    return _largest(module.kernel_size) if isinstance(module, nn.Conv2d) and module.padding == (0, 0) else 1
+    is_unpadded = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and not any(module.padding)
+    return _largest(getattr(module, "kernel_size", 1)) if is_unpadded else 1
 
 
 def stage_starts(layout: Outline, skeleton: nn.Module) -> list[int]:
-    """The position at which each stage after the first begins."""
+    """The position at which each stage after the first begins, as far as the maps shrink."""
     reductions: list[int] = []
     coarsest = 0.0
     for position in layout.on_feature_maps():
         node = layout.nodes[position]
-        # A dilated stage stands in for a strided one.
+        # A dilated stage stands in for a strided one. The far larger dilations of an atrous pyramid do not.
         dilation = _largest(getattr(module_of(node, skeleton), "dilation", 1))
-        if (level := layout.strides[node] * dilation) > coarsest:
+        level = layout.strides[node] * dilation
+        if level > coarsest and not (layout.is_dense and dilation > 1 and level > 2 * coarsest > 0):
             coarsest = level
             reductions.append(
                 position if dilation > 1 else _first_at_its_stride(layout, position, reductions)
@@ -104,6 +126,21 @@ def stage_starts(layout: Outline, skeleton: nn.Module) -> list[int]:
     bounds = [*reductions, len(layout.nodes)]
     starts = (_block_boundary(layout, *bounds[i - 1 : i + 2]) for i in range(1, len(reductions)))
     return sorted({start for start in starts if start is not None and start > layout.weighted[0]})
+
+
+def decoder_starts(layout: Outline, after: int) -> list[int]:
+    """The stages after the encoder's last: one where the encoder ends, and one at each new resolution."""
+    if not layout.is_dense:
+        return []
+    layers = [layout.nodes[position] for position in layout.on_feature_maps() if position >= after]
+    encoder = enclosing(layout.nodes[layout.weighted[0]])[:1]
+    starts = []
+    for previous, layer in pairwise(layers):
+        leaves_encoder = enclosing(previous)[:1] == encoder != enclosing(layer)[:1]
+        entered = [path for path in enclosing(layer) if path not in enclosing(previous)]
+        if entered and (leaves_encoder or layout.strides[layer] != layout.strides[previous]):
+            starts.append(layout.starts[entered[0]])
+    return sorted({start for start in starts if start > after})
 
 
 def _first_at_its_stride(layout: Outline, position: int, earlier: list[int]) -> int:

@@ -18,6 +18,7 @@ from typing import Any
 class Space:
     size: int  # in the source
     fixed: bool = False
+    fixed_by: str | None = None
     interleaved: bool = False  # repeated, it reads aabb and not abab; only inheritance cares
     definition: "tuple[Run, ...]" = ()
 
@@ -188,6 +189,7 @@ def _define(space: Space, definition: list[Run]) -> None:
     space.definition = tuple(definition)
     for inner, _ in definition:
         inner.fixed |= space.fixed
+        inner.fixed_by = inner.fixed_by or space.fixed_by
         inner.interleaved |= space.interleaved
 
 

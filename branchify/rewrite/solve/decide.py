@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
-from branchify.errors import BranchifyError
 from branchify.nn.plan import Cost, LayerPlan, Part, Plan, Stage
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.rules.registry import Connection
@@ -15,6 +14,7 @@ from branchify.rewrite.options import Options
 from branchify.rewrite.solve.cost_model import Choice, cost_model
 from branchify.rewrite.solve.deviations import layer_deviations, trace_deviations
 from branchify.rewrite.solve.grouping import choose_grouped
+from branchify.rewrite.solve.refusal import require_parity
 from branchify.rewrite.solve.solver import Problem, Solution, solve_paper, solve_parity
 from branchify.rewrite.trace.graphs import Trace
 
@@ -76,7 +76,7 @@ def decide(
         deviations=tuple(dict.fromkeys(deviations)),
     )
     if options.widths != "paper" and share == 1 and not is_source:
-        _require_parity(plan, channels, split)
+        require_parity(plan, branch, channels, split)
     return Decision(plan, solution)
 
 
@@ -94,6 +94,8 @@ def _problem(trace: Trace, channels: Channels, split: Split, grouped: list[str],
     for index, stage in enumerate(split.stages):
         for space in spaces_in([channels.values[node] for node in stage.nodes if node in channels.macs]):
             first_stage.setdefault(space, index)
+    for space in spaces_in([channels.values[node] for node in split.train_cut.tail if node in channels.macs]):
+        first_stage.setdefault(space, len(split.stages) - 1)  # of a head that runs only in training
     in_trunk = set(spaces_in([channels.values[node] for cut in split.cuts for node in cut.trunk]))
     stage_of = {
         space: index
@@ -128,24 +130,4 @@ def _stage(stage: StageNodes, trace: Trace, channels: Channels) -> Stage:
         tuple(dict.fromkeys(used)),
         _layer_plans(dict(_connections(stage.nodes, channels)), Choice()),
         cost_model(stage.nodes, channels, trace.skeleton).cost(Choice()),
-    )
-
-
-def _require_parity(plan: Plan, channels: Channels, split: Split) -> None:
-    params, macs = plan.ensemble.params / plan.source.params, plan.ensemble.macs / plan.source.macs
-    if max(abs(params - 1), abs(macs - 1)) <= plan.tolerance:
-        return
-    unknown = dict.fromkeys(
-        channels.unknown[node] for node in split.eval_cut.tail if node in channels.unknown
-    )
-    cause = (
-        f" No rule resizes {', '.join(unknown)}, so the channels there keep their width; "
-        "branchify.register_rule adds one."
-        if unknown
-        else ""
-    )
-    raise BranchifyError(
-        f"The budget cannot be met with {plan.n} branches from {plan.split}: the nearest widths give "
-        f"{params:.4f}x parameters and {macs:.4f}x MACs, against a tolerance of {plan.tolerance:g}.{cause} "
-        "Try fewer branches or groups, an earlier split, or a larger tolerance."
     )

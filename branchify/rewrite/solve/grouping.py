@@ -8,10 +8,13 @@ from torch import fx, nn
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.rules.registry import Connection
 from branchify.rewrite.analyse.split import Split, StageNodes
-from branchify.rewrite.analyse.widths import size_of
+from branchify.rewrite.analyse.widths import size_of, spaces_in
+from branchify.rewrite.trace.classifier import output_nodes
 
 # Below this share of a stage's dense weights, grouping its kxk convs alone would change next to nothing.
 LEAST_SPATIAL_SHARE = 0.15
+# Groups buy width. On a decoder's finer maps, width is what fills the memory and takes the time.
+FINEST_GROUPED_STRIDE = 8
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,13 @@ def choose_grouped(
     grouped: list[fx.Node] = []
     mixers: list[fx.Node] = []
     stages = [stage for stage in split.stages if stage.shared == shared]
-    classifier = next(node for node in reversed(split.eval_cut.tail) if node in channels.macs)
+    heads = _output_layers(split, channels)
     just_mixed = False
     for stage in stages:
+        if stage.decoder_stride and stage.decoder_stride < FINEST_GROUPED_STRIDE:
+            continue
         dense = _dense_layers(stage, split, channels)
-        able = {
-            n: link for n, link in dense.items() if n is not classifier and _has_grouped_form(n, skeleton)
-        }
+        able = {n: link for n, link in dense.items() if n not in heads and _has_grouped_form(n, skeleton)}
         chosen = [node for node, link in able.items() if link.kernel > 1 and (link.overlaps or not pointwise)]
         if pointwise and _weights(able, chosen) < LEAST_SPATIAL_SHARE * _weights(dense, list(dense)):
             chosen = _alternate(stage, dense, able, split.pooled)
@@ -43,6 +46,13 @@ def choose_grouped(
         just_mixed = bool(dense) and not chosen
         grouped += chosen
     return Grouping(*(list(dict.fromkeys(str(node.target) for node in nodes)) for nodes in (grouped, mixers)))
+
+
+def _output_layers(split: Split, channels: Channels) -> set[fx.Node]:
+    """The last layer, and all that make an output's channels: each score must see every feature."""
+    layers = [node for node in split.eval_cut.tail if node in channels.macs]
+    returned = set(spaces_in([channels.values[node] for node in output_nodes(layers[-1].graph)]))
+    return {layers[-1], *(node for node in layers if returned.intersection(spaces_in(channels.values[node])))}
 
 
 def _dense_layers(stage: StageNodes, split: Split, channels: Channels) -> dict[fx.Node, Connection]:
@@ -59,7 +69,7 @@ def _dense_layers(stage: StageNodes, split: Split, channels: Channels) -> dict[f
 def _has_grouped_form(node: fx.Node, skeleton: nn.Module) -> bool:
     module = skeleton.get_submodule(str(node.target))
     # A Linear subclass may do more than a GroupedLinear would in its place.
-    return isinstance(module, nn.Conv2d | CondConv2d) or type(module) is nn.Linear
+    return isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | CondConv2d) or type(module) is nn.Linear
 
 
 def _weights(links: dict[fx.Node, Connection], nodes: list[fx.Node]) -> int:

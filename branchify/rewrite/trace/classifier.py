@@ -1,82 +1,71 @@
-"""Refuse what is not a convolutional classifier, and reduce a trace to the nodes that give its logits."""
+"""Find what a trace returns, and reduce it to the nodes that this depends on."""
 
-import inspect
-import re
+from dataclasses import is_dataclass
+from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
+from torch.fx.node import map_arg
 
 from branchify.errors import BranchifyError
 from branchify.nn.operations import expect
+from branchify.nn.outputs import main_output
 from branchify.rewrite.trace.node_facts import DoesNotRun, facts, storage, tensors_in
+from branchify.rewrite.trace.supported import SUPPORTED
 
 
-def require_cnn(model: nn.Module) -> None:
-    name, modules = type(model).__name__, dict(model.named_modules())
-    convs = sum(isinstance(module, nn.Conv2d) for module in modules.values())
-    linears = sum(isinstance(module, nn.Linear) for module in modules.values())
-    attention = next((path for path, module in modules.items() if "Attention" in type(module).__name__), None)
-    if attention and linears > 4 * convs:
-        raise BranchifyError(
-            f"{name} is a vision transformer (attention at {attention}), and only "
-            "convolutional networks can be branched. Choose a CNN such as resnet50 or convnext_tiny."
-        )
-    if not convs:
-        raise BranchifyError(f"{name} has no nn.Conv2d layer. Pass a CNN for images.")
-    if getattr(model, "num_classes", None) == 0:
-        raise _no_classifier("it has num_classes=0")
-    try:
-        inspect.signature(model.forward).bind("images")
-    except TypeError as error:
-        raise BranchifyError(
-            f"{name}.forward must take the images alone ({error}). Wrap it in a module that does."
-        ) from None
+def is_record(node: fx.Node) -> bool:
+    """A named tuple or a dataclass is built by a node of its own."""
+    return isinstance(node.target, type)
 
 
-def require_classifier(model: nn.Module, last_layer: str, last_layer_is_pooled: bool) -> None:
-    """`last_layer` is the path of the last conv or linear layer to run."""
-    for path, module in model.named_modules():
-        if getattr(module, "num_classes", None) == 0 and last_layer.startswith(f"{path}."):
-            raise _no_classifier(f"{path} has num_classes=0, and no layer follows it")
-    name, last = list(model.named_children())[-1]
-    if (
-        isinstance(last, nn.Identity)
-        and re.search("fc|head|classif|linear", name)
-        and not last_layer_is_pooled
-    ):
-        raise _no_classifier(f"{name} is an Identity, so it returns pooled features")
+def output_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes whose tensors are returned, out of whatever holds them."""
+
+    def unpacked(node: fx.Node) -> list[fx.Node]:
+        if node.op == "output" or is_record(node):
+            return [inner for source in node.all_input_nodes for inner in unpacked(source)]
+        return [node] if tensors_in(facts(node).value) else []
+
+    return unpacked(graph.output_node())
 
 
-def _no_classifier(evidence: str) -> BranchifyError:
-    return BranchifyError(
-        f"The model has no classifier: {evidence}. Branches are combined by their logits, so build it "
-        "with num_classes above 0 and without features_only, or wrap it in a module that adds a head."
-    )
+def returned(graph: fx.Graph) -> Any:
+    """What the model returned when it was traced."""
+    return map_arg(graph.output_node().args[0], lambda node: facts(node).value)
 
 
 def logits_node(graph: fx.Graph) -> fx.Node:
-    return graph.output_node().all_input_nodes[0]
+    """The node of the main output."""
+    main = main_output(returned(graph))
+    return next(n for n in output_nodes(graph) if any(main is t for t in tensors_in(facts(n).value)))
+
+
+def count_classes(graph: fx.Graph, input_size: tuple[int, ...]) -> int:
+    """The main output's channels. A single one may have been squeezed away."""
+    shape = main_output(returned(graph)).shape
+    return 1 if len(shape) == 1 or (len(shape) > 2 and shape[1:] == input_size[1:]) else shape[1]
 
 
 def keep_eval_logits(graph: fx.Graph, batch: int) -> None:
     _drop_unused(graph)
-    result = graph.output_node().args[0]
-    value = facts(result).value if isinstance(result, fx.Node) else result
-    returned = [facts(node).value for node in _returned(graph)]
-    shapes = [tuple(tensor.shape) for tensor in tensors_in(returned)]
-    if not any(len(shape) <= 2 for shape in shapes):
-        raise _no_classifier(f"a batch of {batch} gives the shapes {shapes}, not (batch, classes)")
-    if not isinstance(value, Tensor) or value.ndim != 2 or len(value) != batch:
-        what = f"shape {shapes[0]}" if isinstance(value, Tensor) else "a tuple, list or dict"
+    _require_averageable(graph)
+    main = main_output(returned(graph))
+    if main.shape[:1] != (batch,):
         raise BranchifyError(
-            f"For a batch of {batch} the model returns {what}, and must return one tensor of logits, "
-            "(batch, classes), even for one class. Wrap it in a module that does."
+            f"For a batch of {batch} the model returns shape {tuple(main.shape)}, and its first axis must be "
+            "the batch, as in (batch, classes). Wrap it in a module that returns that."
         )
 
 
 def keep_train_logits(graph: fx.Graph, eval_logits: fx.Node) -> None:
-    """Beside its logits, train mode may return auxiliary ones or features, in any order."""
-    wanted = facts(eval_logits)
-    alike = [n for n in _returned(graph) if getattr(facts(n).value, "shape", None) == wanted.value.shape]
+    """A plain classifier returns its logits alone in train mode too. Any other model keeps every output."""
+    wanted = returned(eval_logits.graph)
+    if not isinstance(wanted, Tensor) or wanted.ndim != 2:
+        _drop_unused(graph)
+        _require_averageable(graph)
+        return
+    # Beside its logits, train mode may return auxiliary ones or features, in any order.
+    alike = [n for n in output_nodes(graph) if getattr(facts(n).value, "shape", None) == wanted.shape]
     alike.sort(key=lambda node: _last_layer(node) != _last_layer(eval_logits))
     if alike:
         graph.output_node().args = (alike[0],)
@@ -88,16 +77,26 @@ def keep_train_logits(graph: fx.Graph, eval_logits: fx.Node) -> None:
         )
 
 
+def _require_averageable(graph: fx.Graph) -> None:
+    if record := next((n.target for n in graph.nodes if is_record(n) and is_dataclass(n.target)), None):
+        raise BranchifyError(
+            f"The model returns a {record.__name__}. Wrap it in a module that returns a tensor, a tuple "
+            "or a dict."
+        )
+    for node in output_nodes(graph):
+        for tensor in tensors_in(facts(node).value):
+            if not tensor.is_floating_point():
+                raise BranchifyError(
+                    f"The model returns a tensor of {tensor.dtype} (from {node.name} in "
+                    f"{facts(node).path or 'forward'}), which cannot be averaged over branches. Return the "
+                    f"scores, and take the labels from the ensemble's. {SUPPORTED}"
+                )
+
+
 def _last_layer(node: fx.Node) -> object:
     while node.op != "call_module" and node.all_input_nodes:
         node = node.all_input_nodes[0]
     return node.target
-
-
-def _returned(graph: fx.Graph) -> list[fx.Node]:
-    nodes = graph.output_node().all_input_nodes
-    # A named tuple is built by a node of its own.
-    return nodes[0].all_input_nodes if nodes and isinstance(nodes[0].target, type) else nodes
 
 
 def _drop_unused(graph: fx.Graph) -> None:

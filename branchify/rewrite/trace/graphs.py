@@ -13,10 +13,11 @@ from torch import Tensor, fx, nn
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import advice_on_input_size, first_weight, format_size, private_copy
 from branchify.errors import BranchifyError, summarise
-from branchify.rewrite.trace.classifier import keep_eval_logits, keep_train_logits, logits_node, require_cnn
+from branchify.rewrite.trace.classifier import count_classes, keep_eval_logits, keep_train_logits, logits_node
 from branchify.rewrite.trace.fidelity import first_unfaithful
-from branchify.rewrite.trace.node_facts import DoesNotRun, facts
+from branchify.rewrite.trace.node_facts import DoesNotRun
 from branchify.rewrite.trace.proxy import DataDependent
+from branchify.rewrite.trace.supported import require_cnn
 from branchify.rewrite.trace.tracer import Untraceable, ValueTracer
 
 # More than one, so that the batch axis never passes for a broadcast one and norms can train.
@@ -62,7 +63,7 @@ def trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
             train_graph = tracer.trace(skeleton)
             keep_train_logits(train_graph, logits_node(eval_graph))
         if len(opaque) == known:
-            classes = facts(logits_node(eval_graph)).value.shape[1]
+            classes = count_classes(eval_graph, input_size)
             return Trace(skeleton, eval_graph, train_graph, input_size, classes)
 
 

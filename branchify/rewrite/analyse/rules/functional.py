@@ -25,10 +25,10 @@ def linear(op: Op) -> Dims:
     return *op.input[:-1], weight[0]
 
 
-@rule("conv2d")
+@rule("conv1d conv2d conv3d")
 def conv(op: Op) -> Dims:
     outputs, per_group, *kernel = op.dims(op.arg(1, "weight"))
-    if len(op.input) != 4:
+    if len(op.input) != len(kernel) + 2:
         raise Unsupported
     batch, inputs, *space = op.input
     fix([kernel, space])
@@ -42,6 +42,19 @@ def conv(op: Op) -> Dims:
         raise Unsupported
     _tie_vectors(op, outputs, 2, "bias")
     op.mac_factors = (outputs, per_group, op.shape[0], *op.shape[2:], *kernel)
+    return batch, outputs, *op.shape[2:]
+
+
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
+def transposed_conv(op: Op) -> Dims:
+    inputs, outputs, *kernel = op.dims(op.arg(1, "weight"))
+    if len(op.input) != len(kernel) + 2 or op.concrete(op.arg(6, "groups", 1)) != 1:
+        raise Unsupported
+    batch, given, *space = op.input
+    fix([kernel, space])
+    tie(given, inputs)
+    _tie_vectors(op, outputs, 2, "bias")
+    op.mac_factors = (inputs, outputs, op.shape[0], *space, *kernel)
     return batch, outputs, *op.shape[2:]
 
 

@@ -4,7 +4,7 @@ from math import log, prod
 from typing import Any
 
 from timm import layers as timm_layers
-from torch import nn
+from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from branchify._utils.introspect import own_tensors
@@ -35,7 +35,8 @@ def _declare(op: Op, tensors: dict[str, Dims], attributes: dict[str, Any], **res
             known[name] = ()
         if name not in known or tuple(map(size_of, known[name])) != tensor.shape:
             raise Unsupported
-    if any(child.state_dict() for child in op.module.children()) or len(op.node.all_input_nodes) > 1:
+    given = sum(isinstance(op.concrete(node), Tensor) for node in op.node.all_input_nodes)
+    if any(child.state_dict() for child in op.module.children()) or given > 1:
         raise Unsupported
     held = {name: value for name, value in attributes.items() if name in vars(op.module)}
     op.layer = ResizableLayer(known, held, **rest)
@@ -57,7 +58,7 @@ def _grouped(op: Op, inputs: Dim, outputs: int, groups: int) -> tuple[Dim, Dim, 
     return repeat(new_width(outputs // groups), groups), groups, divide(inputs, groups)
 
 
-@rule(nn.Conv1d, nn.Conv2d)
+@rule(nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def conv(op: Op) -> Dims:
     module, kernel = op.module, op.module.kernel_size
     batch, inputs, *space = op.input
@@ -77,6 +78,30 @@ def conv(op: Op) -> Dims:
     positions = unchanged_or_fixed(tuple(space), op.shape[2:])
     op.mac_factors = (outputs, per_group, op.shape[0], *positions, *kernel)
     return batch, outputs, *positions
+
+
+@rule(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+def transposed_conv(op: Op) -> Dims:
+    module, kernel = op.module, op.module.kernel_size
+    batch, inputs, *space = op.input
+    if len(space) != len(kernel) or (size_of(inputs), op.shape[1]) != (
+        module.in_channels,
+        module.out_channels,
+    ):
+        raise Unsupported
+    fix(space)
+    outputs, groups, _ = _grouped(op, inputs, module.out_channels, module.groups)
+    made_per_group = (
+        module.out_channels // module.groups if isinstance(groups, Width) else divide(outputs, groups)
+    )
+    _declare(
+        op,
+        {"weight": (inputs, made_per_group, *kernel), "bias": (outputs,)},
+        {"in_channels": inputs, "out_channels": outputs, "groups": groups},
+        connection=Connection(inputs, outputs, groups, prod(kernel), _overlaps(module), transposed=True),
+    )
+    op.mac_factors = (inputs, made_per_group, op.shape[0], *space, *kernel)
+    return batch, outputs, *op.shape[2:]
 
 
 def _overlaps(conv: Any) -> bool:

@@ -15,10 +15,15 @@ _ACTIVATIONS = (
     *(nn.Softmax, nn.LogSoftmax, nn.Softmax2d, nn.Threshold, nn.LocalResponseNorm),
 )
 _NOISE = (nn.modules.dropout._DropoutNd, DropPath, DropBlock2d, ops.StochasticDepth, ops.DropBlock2d)
-_RESAMPLING = (
-    *(nn.MaxPool2d, nn.AvgPool2d, nn.LPPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d, nn.Upsample),
-    *(nn.ConstantPad2d, nn.ReflectionPad2d, nn.ReplicationPad2d, nn.CircularPad2d),
-)
+
+
+def _in_every_rank(*stems: str) -> list[str]:
+    return [f"{stem}{rank}d" for stem in stems for rank in (1, 2, 3)]
+
+
+_POOLS = _in_every_rank("MaxPool", "AvgPool", "LPPool", "AdaptiveAvgPool", "AdaptiveMaxPool")
+_PADS = _in_every_rank("ConstantPad", "ReflectionPad", "ReplicationPad", "CircularPad")
+_POOL_FUNCTIONS = _in_every_rank("max_pool", "avg_pool", "lp_pool", "adaptive_avg_pool", "adaptive_max_pool")
 
 
 def channel_counts_in(value: Any) -> list[Width]:
@@ -46,7 +51,8 @@ def _require_stateless(op: Op) -> None:
 
 @rule(*_ACTIVATIONS, *_NOISE)
 @rule("""relu relu6 leaky_relu rrelu elu celu selu gelu silu mish sigmoid hardsigmoid hardswish hardtanh tanh
-    logsigmoid softplus softsign softmax log_softmax threshold normalize local_response_norm dropout dropout2d
+    logsigmoid softplus softsign softmax log_softmax threshold normalize local_response_norm dropout
+    dropout1d dropout2d dropout3d
     alpha_dropout stochastic_depth contiguous clone detach to type type_as float double half bfloat16 cpu cuda
     neg abs sqrt rsqrt square exp log log1p erf sin cos sign floor ceil round reciprocal nan_to_num invert
     zeros_like ones_like empty_like full_like rand_like randn_like bernoulli uniform normal""")
@@ -59,13 +65,31 @@ def passthrough(op: Op) -> Any:
     return op.input
 
 
-@rule(*_RESAMPLING, "max_pool2d avg_pool2d lp_pool2d adaptive_avg_pool2d adaptive_max_pool2d interpolate")
-def resample(op: Op) -> Dims:
+@rule(nn.Upsample, *(getattr(nn, name) for name in _POOLS + _PADS))
+@rule("interpolate upsample upsample_nearest upsample_bilinear", *_POOL_FUNCTIONS)
+@rule(*(f"{name}_with_indices" for name in _POOL_FUNCTIONS if "max" in name))
+def resample(op: Op) -> Any:
     _require_stateless(op)
-    if len(op.shape) != len(op.input):
+    has_indices = isinstance(op.result, tuple)
+    shape = tuple(op.result[0].shape) if has_indices else op.shape
+    if len(shape) != len(op.input):
         raise Unsupported
     fix(op.input[2:])
-    return *unchanged_or_fixed(op.input[:2], op.shape[:2]), *op.shape[2:]
+    dims = *unchanged_or_fixed(op.input[:2], shape[:2]), *shape[2:]
+    return (dims, dims) if has_indices else dims
+
+
+@rule(nn.MaxUnpool1d, nn.MaxUnpool2d, nn.MaxUnpool3d, *_in_every_rank("max_unpool"))
+def unpool(op: Op) -> Dims:
+    dims = tie_broadcast([op.input, op.dims(op.arg(1, "indices"))], tuple(map(size_of, op.input)))
+    fix(dims[2:])
+    return *dims[:2], *op.shape[2:]
+
+
+@rule("grid_sample")
+def grid_sample(op: Op) -> Dims:
+    fix([op.input[2:], op.dims(op.arg(1, "grid"))])
+    return *op.input[:2], *op.shape[2:]
 
 
 @rule("pad")

@@ -36,6 +36,7 @@ class Connection:
     groups: Dim = 1
     kernel: int = 1
     overlaps: bool = False
+    transposed: bool = False  # its weight is (inputs, outputs of a group, ...)
 
 
 @dataclass(frozen=True)

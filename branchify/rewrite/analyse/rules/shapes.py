@@ -13,6 +13,7 @@ from branchify.rewrite.analyse.widths import (
     Dim,
     Width,
     cut,
+    divide,
     equal_part,
     fix,
     interleave,
@@ -37,16 +38,6 @@ def attribute(op: Op) -> Any:
 def size(op: Op) -> Any:
     axis = op.concrete(op.arg(1, "dim"))
     return op.input if axis is None else op.input[axis]
-
-
-@rule("expect")
-def guard(op: Op) -> None:
-    counts = channel_counts_in(op.symbolic(op.args[0]))
-    if isinstance(op.args[1], bool):
-        # A branch follows the source's path at the source's width, whatever its own.
-        op.dropped = bool(counts)
-    else:
-        fix(counts)
 
 
 def _listed(op: Op, name: str) -> Any:
@@ -128,6 +119,18 @@ def reshape(op: Op) -> Dims:
         name = "shape" if "shape" in op.kwargs else "size"
         op.rewrite(1, name, tuple(literals.get(axis, length) for axis, length in enumerate(given)))
     return dims
+
+
+@rule(nn.PixelShuffle, nn.PixelUnshuffle, "pixel_shuffle pixel_unshuffle")
+def pixel_shuffle(op: Op) -> Dims:
+    *leading, channels, height, width = op.input
+    fix([height, width])
+    before, after = size_of(channels), op.shape[-3]
+    if after >= before:
+        return *leading, interleave(channels, after // before), *op.shape[-2:]
+    kept = divide(channels, before // after)
+    interleave(kept, before // after)
+    return *leading, kept, *op.shape[-2:]
 
 
 @rule("view_as reshape_as")

@@ -1,0 +1,121 @@
+"""What a network's last steps show: whether it predicts anything, and for which task."""
+
+import re
+from math import prod
+
+from torch import Tensor, fx, nn
+
+from branchify.errors import BranchifyError
+from branchify.nn.outputs import main_output
+from branchify.nn.task import CLASS_AXIS, Task
+from branchify.rewrite.analyse.rules.registry import operation_name
+from branchify.rewrite.analyse.stages import Outline
+from branchify.rewrite.trace.classifier import logits_node, output_nodes, returned
+from branchify.rewrite.trace.graphs import Trace
+from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
+from branchify.rewrite.trace.supported import SUPPORTED, bare_backbone
+
+# Operations that move or average values, and so leave probabilities as probabilities.
+_CARRIERS = re.compile(
+    "view|reshape|flatten|(un)?squeeze|contiguous|clone|to|float|mean|interpolate|upsampl.*|.*avg_?pool.*"
+)
+
+
+def require_predictions(trace: Trace, layout: Outline) -> None:
+    """Refuse a bare backbone, whose branches would each give features of another meaning."""
+    if not layout.on_feature_maps():
+        raise BranchifyError(f"The model's forward runs no conv on a feature map. {SUPPORTED}")
+    last_layer = facts(layout.nodes[layout.weighted[-1]]).path
+    for path, module in trace.skeleton.named_modules():
+        if getattr(module, "num_classes", None) == 0 and last_layer.startswith(f"{path}."):
+            raise bare_backbone(f"{path} has num_classes=0, and no layer follows it")
+
+    outputs = tensors_in(returned(trace.eval_graph))
+    if any(output.ndim <= 2 for output in outputs):
+        name, last = list(trace.skeleton.named_children())[-1]
+        is_emptied_head = isinstance(last, nn.Identity) and re.search("fc|head|classif|linear", name)
+        if is_emptied_head and layout.weighted[-1] in layout.on_feature_maps():
+            raise bare_backbone(f"{name} is an Identity, so it returns pooled features")
+    elif not _has_dense_head(trace, layout, outputs):
+        shapes = [tuple(output.shape) for output in outputs]
+        raise bare_backbone(f"it returns feature maps of shapes {shapes}, not (batch, classes) or a mask")
+
+
+def _has_dense_head(trace: Trace, layout: Outline, outputs: list[Tensor]) -> bool:
+    pixels = prod(trace.input_size[1:])
+    if all(
+        prod(output.shape[2:]) >= pixels or output.shape[1:] == trace.input_size[1:] for output in outputs
+    ):
+        return True
+    return any(_is_scores(node, trace, layout, len(outputs) == 1) for node in output_nodes(trace.eval_graph))
+
+
+def _is_scores(output: fx.Node, trace: Trace, layout: Outline, is_only_output: bool) -> bool:
+    """Whether a coarse map comes straight from layers that turn features into scores.
+
+    A backbone's maps come through a norm, or from a layer that keeps its width or widens it.
+    """
+    weighted = {layout.nodes[position] for position in layout.weighted}
+    pending, seen, last_layers = [output], {output}, []
+    while pending:
+        node = pending.pop()
+        if node in weighted:
+            last_layers.append(node)
+        elif node.op == "placeholder" or "norm" in _name(node, trace):
+            return False
+        else:
+            sources = [n for n in node.all_input_nodes if n in layout.strides and n not in seen]
+            seen.update(sources)
+            pending += sources
+
+    # With many classes, a final 1x1 layer may widen.
+    may_widen = is_only_output and len(last_layers) == 1
+    for node in last_layers:
+        layer = module_of(node, trace.skeleton)
+        inputs = getattr(layer, "in_channels", None) or getattr(layer, "in_features", 1)
+        outputs = getattr(layer, "out_channels", None) or getattr(layer, "out_features", 0)
+        is_pointwise = prod(getattr(layer, "kernel_size", ())) == 1
+        if outputs >= inputs and not (may_widen and is_pointwise):
+            return False
+    return True
+
+
+def pixels_to_combine(trace: Trace, head: str) -> int:
+    """A learned head weighs the branches anew at each position of the main output."""
+    shapes = [tuple(main_output(returned(graph)).shape) for graph in trace.graphs]
+    if head != "mean" and any(len(shape) > 1 and shape[1] != trace.classes for shape in shapes):
+        raise BranchifyError(
+            f"head={head!r} needs an output of (batch, classes, ...) in both modes; the model's is "
+            f"{shapes[0]} in eval and {shapes[1]} in train mode. Use head='mean'."
+        )
+    return prod(shapes[0][2:])
+
+
+def task_shown(trace: Trace) -> Task | None:
+    """The task of a network that ends in its own softmax or sigmoid. Bare scores could mean any."""
+    node = logits_node(trace.eval_graph)
+    while _CARRIERS.fullmatch(_name(node, trace)):
+        node = node.all_input_nodes[0]
+    name = _name(node, trace)
+    if name == "sigmoid":
+        return Task("multilabel", gives_probabilities=True)
+    if name.startswith("softmax") and _normalises_classes(node, trace):
+        return Task("multiclass", gives_probabilities=True)
+    return None
+
+
+def _normalises_classes(softmax: fx.Node, trace: Trace) -> bool:
+    value, module = facts(softmax).value, module_of(softmax, trace.skeleton)
+    if module is None:
+        axis = softmax.args[1] if len(softmax.args) > 1 else softmax.kwargs.get("dim")
+    else:
+        axis = getattr(module, "dim", None)
+    is_class_axis = axis is None or (isinstance(axis, int) and axis % value.ndim == CLASS_AXIS)
+    return is_class_axis and value.shape[1:2] == main_output(returned(trace.eval_graph)).shape[1:2]
+
+
+def _name(node: fx.Node, trace: Trace) -> str:
+    module = module_of(node, trace.skeleton)
+    if module is not None:
+        return type(module).__name__.lower()
+    return operation_name(node) if node.op.startswith("call") else ""
