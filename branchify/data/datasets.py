@@ -13,11 +13,11 @@ import torch
 import torchvision
 
 from branchify._utils.checks import check_choice, check_path, check_sequence
-from branchify.data.class_folders import Classes, scan, scan_as_first_released
 from branchify.data.folders import name_key
-from branchify.data.label_file import open_label_file
+from branchify.data.label_files.splits import open_label_file
 from branchify.data.labelled import LabelledData
-from branchify.data.mask_folders import open_mask_folders
+from branchify.data.layouts.class_folders import Classes, scan, scan_as_first_released
+from branchify.data.layouts.mask_folders import open_mask_folders
 from branchify.data.samples import Sample
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.task import TaskKind

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from branchify.data.decoding import opened
-from branchify.data.deep_pixels import PixelRange, deep_pixels
+from branchify.data.pixels.decoding import opened
+from branchify.data.pixels.deep_pixels import PixelRange, deep_pixels
 from branchify.data.samples import Sample
 
 _MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm")

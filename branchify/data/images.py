@@ -12,9 +12,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from branchify.data.decoding import decode
-from branchify.data.deep_pixels import PixelRange
-from branchify.data.resizing import make_resize
+from branchify.data.pixels.decoding import decode
+from branchify.data.pixels.deep_pixels import PixelRange
+from branchify.data.pixels.resizing import make_resize
 from branchify.data.samples import Sample
 from branchify.data.targets import MaskTargets, targets_of
 from branchify.data.threads import map_ahead

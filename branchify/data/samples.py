@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from branchify.data.decoding import upright_size
 from branchify.data.folders import name_key
+from branchify.data.pixels.decoding import upright_size
 
 
 @dataclass(frozen=True)

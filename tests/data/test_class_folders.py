@@ -162,7 +162,7 @@ def test_a_run_that_never_saw_the_heic_files_keeps_its_division(tmp_path):
 
 
 def test_without_the_extra_heic_files_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("branchify.data.class_folders.can_read_heic", lambda: False)
+    monkeypatch.setattr("branchify.data.layouts.class_folders.can_read_heic", lambda: False)
     (touch(tmp_path, "a", "b") / "a/photo.heic").touch()
     with pytest.warns(UserWarning, match=r"photo\.heic, are left out.*heic extra"):
         assert len(open_dataset(tmp_path).splits["all"]) == 2

@@ -3,7 +3,7 @@
 import math
 import re
 
-from branchify.data.spreadsheet import Column
+from branchify.data.label_files.spreadsheet import Column
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
 

@@ -5,9 +5,15 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from branchify.data.cell_labels import CLASS_TITLES, TAG_TITLES, holds_numbers, holds_ticks, names_in
 from branchify.data.folders import name_key
-from branchify.data.spreadsheet import Column, names_an_image, title_key
+from branchify.data.label_files.cell_labels import (
+    CLASS_TITLES,
+    TAG_TITLES,
+    holds_numbers,
+    holds_ticks,
+    names_in,
+)
+from branchify.data.label_files.spreadsheet import Column, names_an_image, title_key
 from branchify.errors import BranchifyError, did_you_mean
 
 # Of a role's patterns, the first that fits a column wins.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from branchify.data.folders import SUFFIXES, name_key, subfolders
-from branchify.data.spreadsheet import Column
+from branchify.data.label_files.spreadsheet import Column
 from branchify.errors import BranchifyError
 
 _ROWS_SURVEYED = 64

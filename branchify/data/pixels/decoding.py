@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from branchify.data.deep_pixels import PixelRange, deep_pixels, to_8_bits
 from branchify.data.folders import HEIC_SUFFIXES
+from branchify.data.pixels.deep_pixels import PixelRange, deep_pixels, to_8_bits
 from branchify.errors import BranchifyError, missing_extra, summarise
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import combinations
 from pathlib import Path
 
-from branchify.data.decoding import can_read_heic
 from branchify.data.folders import (
     HEIC_SUFFIXES,
     SUFFIXES,
@@ -18,6 +17,7 @@ from branchify.data.folders import (
     split_prefix,
     subfolders,
 )
+from branchify.data.pixels.decoding import can_read_heic
 from branchify.errors import BranchifyError, missing_extra
 
 Classes = dict[str, list[Path]]

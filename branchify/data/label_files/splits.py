@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from branchify.data.cell_labels import read_labels
-from branchify.data.column_roles import Roles, assign_roles
 from branchify.data.folders import UNSPLIT, name_key, split_named
+from branchify.data.label_files.cell_labels import read_labels
+from branchify.data.label_files.column_roles import Roles, assign_roles
+from branchify.data.label_files.listed_files import find_files
+from branchify.data.label_files.spreadsheet import Column, names_an_image, read_columns
 from branchify.data.labelled import LabelledData
-from branchify.data.listed_files import find_files
 from branchify.data.masks import with_masks
 from branchify.data.samples import Mask, Sample
-from branchify.data.spreadsheet import Column, names_an_image, read_columns
 from branchify.errors import BranchifyError
 from branchify.nn.task import Task
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from branchify.data.cell_numbers import is_number, read_numbers
 from branchify.data.folders import name_key
-from branchify.data.spreadsheet import Column
+from branchify.data.label_files.cell_numbers import is_number, read_numbers
+from branchify.data.label_files.spreadsheet import Column
 from branchify.errors import BranchifyError
 from branchify.nn.task import TaskKind
 

@@ -1,0 +1,1 @@
+"""A CSV file of labels, from its text to labelled splits."""

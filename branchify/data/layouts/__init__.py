@@ -1,0 +1,1 @@
+"""The ways in which folders alone can hold labelled images."""

@@ -1,0 +1,1 @@
+"""From one image file to the bytes that a model is given."""
