@@ -3,11 +3,10 @@
 import os
 import warnings
 from dataclasses import replace
-from functools import partial
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from branchify._utils.checks import MAX_BATCH, check_count
 from branchify._utils.introspect import first_weight
@@ -15,10 +14,11 @@ from branchify.data.datasets import LabelledData, Sample, open_dataset
 from branchify.data.folders import UNSPLIT, name_key, split_named
 from branchify.data.images import Images
 from branchify.errors import BranchifyError, did_you_mean
-from branchify.evaluation.scoring import Evaluation, predict
-from branchify.nn.ensemble import Ensemble
+from branchify.evaluation.observing import observe
+from branchify.evaluation.scoring import Evaluation
+from branchify.nn.info import task_of
 from branchify.nn.preprocessing import Preprocessing
-from branchify.nn.stack import Stack, logits_of
+from branchify.nn.stack import Stack
 from branchify.serialization.files import load
 from branchify.serialization.run_files import model_file_of
 
@@ -52,22 +52,19 @@ def evaluate(
     images = Images(samples, classes, preprocessing, reused=False)
     batches = list(torch.arange(len(images)).split(batch_size))
     device = first_weight(network).device
-    members = torch.cat(predict(partial(_member_logits, network), images, batches, preprocessing, device), 1)
-    if members.shape[-1] != len(classes):
+    parts, task = [], None
+    for pixels, labels in images.batches(batches):
+        inputs = preprocessing.normalise(pixels.to(device))
+        task = task or task_of(network, inputs)
+        parts.append(observe(network, inputs, labels, task))
+    assert task is not None
+    evaluation = Evaluation.of(chosen, classes, [sample.name for sample in samples], task, parts)
+    if (outputs := evaluation.member_logits.shape[-1]) != len(classes):
         raise BranchifyError(
-            f"The model has {members.shape[-1]} outputs and no class names, and the data {len(classes)} "
+            f"The model has {outputs} outputs and no class names, and the data {len(classes)} "
             "classes. Give data with every class."
         )
-    weights = network.weights.cpu() if isinstance(network, Stack) else None
-    return Evaluation(
-        chosen, classes, tuple(sample.name for sample in samples), images.labels, members, weights
-    )
-
-
-def _member_logits(network: nn.Module, images: Tensor) -> Tensor:
-    if isinstance(network, Ensemble | Stack):
-        return logits_of(network(images, members=True))
-    return logits_of(network(images))[None]
+    return replace(evaluation, weights=network.weights.cpu()) if isinstance(network, Stack) else evaluation
 
 
 def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData:

@@ -35,11 +35,11 @@ def write_predictions(evaluation: Evaluation, path: Path) -> None:
         evaluation.names, evaluation.labels, predicted, numbers, strict=True
     ):
         words = name, evaluation.classes[label], evaluation.classes[guess]
-        writer.writerow([*map(_as_text, words), *(f"{value:.6f}" for value in values.tolist())])
+        writer.writerow([*map(as_text, words), *(f"{value:.6f}" for value in values.tolist())])
     write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A spreadsheet would run a name that starts like a formula."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 

@@ -1,7 +1,9 @@
-"""Run a model over labelled images, and score what it says."""
+"""`Evaluation`: what a model said about labelled images, and the scores that follow."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
 from typing import Any
 
 import torch
@@ -9,13 +11,28 @@ from torch import Tensor
 
 from branchify import metrics
 from branchify.data.images import Images
+from branchify.errors import BranchifyError
+from branchify.evaluation.decisions import abstaining_scores, calibrated_scores
+from branchify.evaluation.observing import Observation
+from branchify.evaluation.paired import compare
+from branchify.evaluation.scorers import scorer_for
+from branchify.evaluation.scorers.base import Row, Scorer, Tally, joined
 from branchify.nn.preprocessing import Preprocessing
 from branchify.nn.stack import mix
+from branchify.nn.task import Task
+
+DEFAULT_RISK = 0.05
+MOST_MISTAKES = 24
+_VALUES_AT_A_TIME = 2**20
+_HEADLINES = ("dice", "rmse", "mean_average_precision", "accuracy")
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """A model's outputs on one split. `member_logits` is (N, B, classes); a plain model is one member."""
+    """A model's outputs on one split. `member_logits` is (N, B, classes); a plain model is one member.
+
+    For masks, `labels` and the logits are empty: their pixels are counted and let go.
+    """
 
     split: str
     classes: tuple[str, ...]
@@ -23,19 +40,128 @@ class Evaluation:
     labels: Tensor
     member_logits: Tensor
     weights: Tensor | None = None  # a stack's
+    task: Task = Task()  # noqa: RUF009
+    combined: Tensor | None = None  # the logits, where they are not the members' mean
+    pixel_tally: Tally | None = None
+    decisions: Tally | None = None  # a calibrated model's
+    calibration: dict[str, Any] | None = None  # what it promised
+    risk: float = DEFAULT_RISK
+    novelty: dict[str, Any] | None = None
+    against: "Evaluation | None" = None  # another model on the same images
+
+    @classmethod
+    def of(
+        cls,
+        split: str,
+        classes: Sequence[str],
+        names: Sequence[str],
+        task: Task,
+        parts: Sequence[Observation],
+    ) -> "Evaluation":
+        combined = [part.combined for part in parts if part.combined is not None]
+        pixel_tallies = [part.pixel_tally for part in parts if part.pixel_tally]
+        decisions = [part.decisions for part in parts if part.decisions]
+        return cls(
+            split,
+            tuple(classes),
+            tuple(names),
+            torch.cat([part.labels for part in parts]),
+            torch.cat([part.members for part in parts], 1),
+            task=replace(task, kind=parts[0].kind, gives_probabilities=False),
+            combined=torch.cat(combined) if combined else None,
+            pixel_tally=joined(pixel_tallies) if pixel_tallies else None,
+            decisions=joined(decisions) if decisions else None,
+        )
 
     @property
     def logits(self) -> Tensor:
-        return _combined(self.member_logits, self.weights)
+        return self._logits_of(slice(None))
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        kind = scorer_for(self.task, has_pixels=self.pixel_tally is not None)
+        tally = self.pixel_tally or joined(
+            [
+                kind.count(logits, members, self.labels[rows], self.task)
+                for rows, logits, members in self.in_parts()
+            ]
+        )
+        if not all(values.isfinite().all() for values in tally.values()):
+            raise BranchifyError("The predictions hold NaN or infinity. Check the model that made them.")
+        return kind(self.classes, self.labels, tally)
+
+    @property
+    def confidence(self) -> Tensor | None:
+        """Higher for images that the model is surer of. A single model of numbers has no such measure."""
+        if self.decisions:
+            return self.decisions["estimated_confidence"]
+        return self.scorer.tally.get("confidence")
+
+    def scores(self) -> dict[str, float]:
+        """The few numbers that suit the task, with the main one first."""
+        return self.scorer.scores()
+
+    def mistakes(self) -> list[int]:
+        """The positions of the worst images: the most confident mistakes, or the largest errors."""
+        return self.scorer.mistakes(self.confidence)[:MOST_MISTAKES].tolist()
+
+    def describe(self, index: int) -> Row:
+        row = {"image": self.names[index] if self.names else str(index)} | self.scorer.describe(index)
+        if self.task.kind != "regression" and self.confidence is not None:
+            row["confidence"] = self.confidence[index].item()
+        if self.decisions:
+            row["accept"] = bool(self.decisions["accept"][index])
+        return row
 
     def to_dict(self) -> dict[str, Any]:
         """What `branchify evaluate --json` prints."""
-        scores = score(self.member_logits, self.labels, self.weights)
-        members = metrics.member_accuracy(self.member_logits.softmax(-1), self.labels)
-        return {"split": self.split, "images": len(self.labels), **scores, "member_accuracy": members}
+        document: dict[str, Any] = {
+            "split": self.split,
+            "images": len(self.labels),
+            "task": self.task.kind,
+            **self.scores(),
+        }
+        document |= self.scorer.further_scores()
+        if self.confidence is not None:
+            document |= abstaining_scores(self.confidence, self.scorer.tally["error"], self.risk)
+        if self.decisions:
+            document["calibrated"] = calibrated_scores(self.decisions, self.calibration or {})
+        if self.novelty:
+            document["novelty"] = self.novelty
+        document["per_class"] = self.scorer.per_class()
+        document["mistakes"] = [self.describe(index) for index in self.mistakes()]
+        if self.against:
+            document["against"] = self.against.to_dict()
+            document["comparison"] = compare(self, self.against).to_dict()
+        return document
+
+    def in_parts(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Some rows at a time, with their logits and members, so that many classes take little memory."""
+        step = max(_VALUES_AT_A_TIME // self.member_logits[:, 0].numel(), 1)
+        for start in range(0, len(self.labels), step):
+            rows = slice(start, start + step)
+            yield rows, self._logits_of(rows), self.member_logits[:, rows]
+
+    def _logits_of(self, rows: slice) -> Tensor:
+        if self.combined is not None:
+            return self.combined[rows]
+        members = self.member_logits[:, rows]
+        return members.mean(0) if self.weights is None or self.pixel_tally else mix(members, self.weights)
 
     def __repr__(self) -> str:
-        return f"Evaluation({self.to_dict()})"
+        return f"Evaluation({ {'split': self.split, 'images': len(self.labels), **self.scores()} })"
+
+
+def headline(scores: Mapping[str, object]) -> str:
+    """The name of the main score among these."""
+    return next(name for name in _HEADLINES if name in scores)
+
+
+def rank(scores: Mapping[str, float | None]) -> tuple[float, float]:
+    """Lower is better: by the main score, and between equals by the NLL."""
+    name = headline(scores)
+    main, nll = scores[name], scores.get("nll")
+    return inf if main is None else main if name == "rmse" else -main, nll or 0
 
 
 def _combined(member_logits: Tensor, weights: Tensor | None) -> Tensor:

@@ -1,7 +1,6 @@
 """An ONNX file that `export` wrote, as a module that ONNX Runtime runs."""
 
 import json
-from collections import namedtuple
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,10 @@ from torch import Tensor, nn
 from branchify._utils.engine_imports import import_onnxruntime
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.info import ModelInfo
+from branchify.nn.predictor import Decision
 
 INFO_KEY = "branchify.info"
 _FIRST_RELEASE_KEYS = ("class_names", "preprocessing")
-_DECISIONS = ("label", "probs", "confidence", "accept", "label_set", "novelty")
-_Decisions = namedtuple("_Decisions", _DECISIONS)  # type: ignore[misc]
 
 
 class OnnxModel(nn.Module):
@@ -26,13 +24,13 @@ class OnnxModel(nn.Module):
         self.path = path
         self.session = _open_session(path)
         self.output_names = [output.name for output in self.session.get_outputs()]
-        self.is_calibrated = set(_DECISIONS) <= set(self.output_names)
+        self.is_calibrated = set(Decision._fields) <= set(self.output_names)
         _read_info(path, self.session.get_modelmeta().custom_metadata_map).attach_to(self)
 
     def forward(self, x: Tensor) -> Any:
         outputs = self.all_outputs(x)
         if self.is_calibrated:
-            return _Decisions(*(outputs[name] for name in _DECISIONS))
+            return Decision(*(outputs[name] for name in Decision._fields))
         outputs.pop("members", None)
         return outputs if len(outputs) > 1 else outputs.popitem()[1]
 

@@ -4,15 +4,21 @@ import os
 
 from torch import nn
 
+from branchify._utils.checks import check_path
 from branchify.errors import BranchifyError
 from branchify.serialization.files import load
 from branchify.serialization.onnx_files import OnnxModel
-from branchify.serialization.run_files import model_file_of
+from branchify.serialization.run_files import RunFiles, model_file_of
 
 
 def open_model(path: str | os.PathLike[str], source: nn.Module | None = None) -> nn.Module:
-    """In eval mode, on the CPU, with its `ModelInfo`. `source` is as for `load`."""
+    """In eval mode, on the CPU, with its `ModelInfo`. `source` is as for `load`.
+
+    A run's folder gives its calibrated predictor, if it has one.
+    """
     file = model_file_of(path)
+    if check_path(path).is_dir() and (calibrated := RunFiles(file.parent).predictor_file).exists():
+        file = calibrated
     if file.suffix.lower() == ".onnx":
         return OnnxModel(file).eval()
     if file.suffix.lower() == ".pt2":
