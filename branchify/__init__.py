@@ -7,6 +7,8 @@ from branchify.errors import BranchifyError
 from branchify.evaluation.calibration.calibrate import calibrate
 from branchify.evaluation.early_exit import early_exit
 from branchify.evaluation.evaluate import evaluate
+from branchify.evaluation.prediction.predict import predict, preprocess
+from branchify.evaluation.prediction.results import Prediction
 from branchify.evaluation.scoring import Evaluation
 from branchify.inference.export import export
 from branchify.inference.optimize import optimize
@@ -26,6 +28,7 @@ __all__ = [
     "Ensemble",
     "Evaluation",
     "Plan",
+    "Prediction",
     "Report",
     "SelfDistillationLoss",
     "TrainingResult",
@@ -37,6 +40,8 @@ __all__ = [
     "load",
     "metrics",
     "optimize",
+    "predict",
+    "preprocess",
     "register_rule",
     "save",
     "schedules",

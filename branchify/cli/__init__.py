@@ -12,13 +12,14 @@ from branchify.cli.audit import audit
 from branchify.cli.bench import bench
 from branchify.cli.evaluate import evaluate
 from branchify.cli.export import export
+from branchify.cli.predict import predict
 from branchify.cli.stack import stack
 from branchify.cli.status import BAD_INPUT, print_error
 from branchify.cli.train import train
 from branchify.errors import BranchifyError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (audit, train, evaluate, stack, export, bench):
+for command in (audit, train, evaluate, predict, stack, export, bench):
     app.command()(command)
 
 

@@ -18,6 +18,7 @@ _SPLIT = re.compile(
     r"([_ -]?(set|data|images))?"
 )
 UNSPLIT = "all"
+PREDICTED_MARK = ".branchify-predicted"  # an empty file in each folder of pictures that `predict` wrote
 
 
 def name_key(name: str) -> str:
@@ -53,19 +54,37 @@ def images_in(
     folder: Path,
     suffixes: Set[str] = SUFFIXES,
     *,
-    skip_runs: bool = True,
+    skip_outputs: bool = True,
+    keep_unlistable: bool = False,
     _parents: frozenset[Path] = frozenset(),
 ) -> Iterator[Path]:
-    """The images at any depth, in the order of their names."""
+    """The images at any depth, in the order of their names.
+
+    Outputs are the folders that `train` and `predict` wrote.
+    With `keep_unlistable`, a folder that cannot be listed is given as if it were one, and fails when read.
+    """
     real = folder.resolve()
     links_back = real in _parents
-    if links_back or (skip_runs and is_run(folder)):
+    try:
+        is_output = is_run(folder) or (bool(_parents) and (folder / PREDICTED_MARK).exists())
+        if links_back or (skip_outputs and is_output):
+            return
+        with os.scandir(folder) as entries:
+            found = sorted((entry.name, entry.is_dir()) for entry in entries if _is_visible(entry.name))
+    except OSError:
+        if not keep_unlistable:
+            raise
+        yield folder
         return
-    with os.scandir(folder) as entries:
-        found = sorted((entry.name, entry.is_dir()) for entry in entries if _is_visible(entry.name))
     for name, is_folder in found:
         path = folder / name
         if is_folder:
-            yield from images_in(path, suffixes, skip_runs=skip_runs, _parents=_parents | {real})
+            yield from images_in(
+                path,
+                suffixes,
+                skip_outputs=skip_outputs,
+                keep_unlistable=keep_unlistable,
+                _parents=_parents | {real},
+            )
         elif path.suffix.lower() in suffixes:
             yield path

@@ -52,6 +52,11 @@ def values_of(classes: Sequence[str]) -> list[int]:
     return [1] if len(classes) == 1 else list(range(len(classes)))
 
 
+def are_shades(values: Sequence[int]) -> bool:
+    """Whether the values are meant to be told apart by eye, as 0, 128 and 255 are."""
+    return all(b - a >= _SHADES_APART for a, b in pairwise(sorted(values)))
+
+
 def with_masks(splits: dict[str, list[Sample]], folder: Path, task: str | None) -> LabelledData:
     """Checks every sample's mask, and gives them all one legend."""
     if task == "regression":
@@ -112,7 +117,7 @@ def _check_palettes(surveys: list[_Survey]) -> None:
 def _class_values(surveys: list[_Survey]) -> list[int]:
     """255 is a class among shades of grey, such as 0 and 255. Beside 0, 1, 2... it is unlabelled."""
     values = sorted(frozenset().union(*(survey.values for survey in surveys)))
-    if values[-1] != UNLABELLED or all(b - a >= _SHADES_APART for a, b in pairwise(values)):
+    if values[-1] != UNLABELLED or are_shades(values):
         return values
     nearly_white = set(range(UNLABELLED - _SHADES_APART + 1, UNLABELLED))
     if blurred := next((survey for survey in surveys if survey.values & nearly_white), None):

@@ -40,7 +40,7 @@ def assign_roles(columns: list[Column], asked: Sequence[str], classes: Sequence[
     labels = [_called(title, columns) for title in dict.fromkeys(asked)] or _named_after(classes, columns)
     others = [column for column in columns if column not in labels]
     mask = _titled(_MASK, [column for column in others if _lists_images(column)])
-    image = _image_column([column for column in others if column is not mask], columns)
+    image = _image_among([column for column in others if column is not mask], columns)
     split, group = _titled(_SPLIT, others), _titled(_GROUP, others)
     if not labels:
         has_no_role = [
@@ -51,6 +51,13 @@ def assign_roles(columns: list[Column], asked: Sequence[str], classes: Sequence[
         ]
         labels = [mask] if mask else _label_columns(has_no_role, classes, image)
     return Roles(image, labels, len(labels) == 1 and _lists_images(labels[0]), split, group)
+
+
+def image_column(columns: list[Column]) -> Column:
+    """For a file that need have no labels."""
+    mask = _titled(_MASK, columns)
+    candidates = [column for column in columns if column is not mask]
+    return columns[0] if len(columns) == 1 else _image_among(candidates, columns)
 
 
 def _lists_images(column: Column) -> bool:
@@ -79,7 +86,7 @@ def _named_after(classes: Sequence[str], columns: list[Column]) -> list[Column]:
     return named if len(named) == len(classes) else []
 
 
-def _image_column(candidates: list[Column], columns: list[Column]) -> Column:
+def _image_among(candidates: list[Column], columns: list[Column]) -> Column:
     with_suffixes = [column for column in candidates if _lists_images(column)]
     image = _titled(_IMAGE, with_suffixes or candidates) or next(iter(with_suffixes), None)
     if image is None:

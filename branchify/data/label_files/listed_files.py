@@ -29,6 +29,17 @@ def find_files(column: Column, usual_folder: str) -> list[Path]:
     return [found[0] for found in matches]
 
 
+def check_unique(column: Column, files: list[Path]) -> None:
+    first_indices: dict[str, int] = {}
+    for index, file in enumerate(files):
+        if (first := first_indices.setdefault(os.path.normpath(file), index)) != index:
+            raise column.fault(
+                index,
+                f"{column.cells[index]!r} is a duplicate of row {column.rows[first]}. "
+                "Keep one row for each image; several tags go in one cell, as in cat;dog.",
+            )
+
+
 class _Finder:
     """Forgives backslashes, letter case and a missing suffix."""
 

@@ -10,7 +10,7 @@ from typing import Any
 from branchify.data.folders import UNSPLIT, name_key, split_named
 from branchify.data.label_files.cell_labels import read_labels
 from branchify.data.label_files.column_roles import Roles, assign_roles
-from branchify.data.label_files.listed_files import find_files
+from branchify.data.label_files.listed_files import check_unique, find_files
 from branchify.data.label_files.spreadsheet import Column, names_an_image, read_columns
 from branchify.data.labelled import LabelledData
 from branchify.data.masks import with_masks
@@ -54,7 +54,7 @@ def _without_unlabelled_test_rows(roles: Roles) -> Roles:
 def _splits(roles: Roles, labels: Sequence[dict[str, Any]]) -> dict[str, list[Sample]]:
     files = find_files(roles.image, "images")
     names = [Path(os.path.relpath(file, roles.image.file.parent)).as_posix() for file in files]
-    _check_unique(roles.image, names)
+    check_unique(roles.image, files)
     sides = [UNSPLIT] * len(files) if roles.split is None else _sides(roles.split)
     groups = [None] * len(files) if roles.group is None else _groups(roles.group, sides)
     splits = defaultdict(list)
@@ -63,17 +63,6 @@ def _splits(roles: Roles, labels: Sequence[dict[str, Any]]) -> dict[str, list[Sa
         fields = {"class_name": "", "group": groups[index]} | labels[index]
         splits[sides[index]].append(Sample(names[index], image=files[index], **fields))
     return {side: splits[side] for side in ("train", "val", "test", UNSPLIT) if side in splits}
-
-
-def _check_unique(column: Column, names: list[str]) -> None:
-    first_indices: dict[str, int] = {}
-    for index, name in enumerate(names):
-        if (first := first_indices.setdefault(name, index)) != index:
-            raise column.fault(
-                index,
-                f"{column.cells[index]!r} is a duplicate of row {column.rows[first]}. "
-                "Keep one row for each image; several tags go in one cell, as in cat;dog.",
-            )
 
 
 def _sides(column: Column) -> list[str]:

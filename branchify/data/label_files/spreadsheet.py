@@ -59,13 +59,16 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_columns(path: Path) -> list[Column]:
-    """Without blank rows and columns, titles above the header, and spaces around cells."""
+def read_columns(path: Path, needs_labels: bool = True) -> list[Column]:
+    """Without blank rows and columns, titles above the header, and spaces around cells.
+
+    A file that needs no labels may have a single column, and no header.
+    """
     text = read_text(path).translate(_INVISIBLE).rstrip("\x1a")
     declared = _SEPARATOR_LINE.match(text)
     text = text[declared.end() :] if declared else text
     separator = declared[1] if declared else max(_SEPARATORS, key=lambda each: _lines_split_by(each, text))
-    header, rows = _header_and_body(_rows(path, text, separator), path)
+    header, rows = _header_and_body(_rows(path, text, separator), path, needs_labels)
     for number, cells in rows.items():
         if any(cells[len(header) :]):
             raise BranchifyError(
@@ -107,15 +110,20 @@ def _is_comment(cells: list[str]) -> bool:
     return cells[0].startswith("# ") and not any(map(names_an_image, cells))
 
 
-def _header_and_body(rows: dict[int, list[str]], path: Path) -> tuple[list[str], dict[int, list[str]]]:
+def _header_and_body(
+    rows: dict[int, list[str]], path: Path, needs_labels: bool
+) -> tuple[list[str], dict[int, list[str]]]:
     filled = {number: sum(map(bool, cells)) for number, cells in rows.items()}
     first_image = next((number for number, cells in rows.items() if any(map(names_an_image, cells))), None)
-    above = [
-        number for number in rows if filled[number] > 1 and (first_image is None or number < first_image)
-    ]
+    above = [number for number in rows if first_image is None or number < first_image]
+    if needs_labels or any(filled[number] > 1 for number in above):
+        above = [number for number in above if filled[number] > 1]
+    if not above and rows and not needs_labels:
+        return [""] * max(map(len, rows.values())), rows
     if not above:
+        wanted = "names two columns" if needs_labels else "names a column"
         raise BranchifyError(
-            f"{path} has no header that names two columns. Make its first row one such as: image,label"
+            f"{path} has no header that {wanted}. Make its first row one such as: image,label"
         )
     # Titles above the header fill fewer cells than it does.
     most = max(filled[number] for number in above)

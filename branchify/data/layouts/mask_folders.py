@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from branchify.data.folders import UNSPLIT, images_in, name_key, split_named, subfolders
@@ -29,6 +30,13 @@ def open_mask_folders(root: Path, task: str | None) -> LabelledData | None:
         else:
             splits[split] = _paired(root, images, masks)
     return with_masks(splits, root, task) if splits else None
+
+
+def mask_folders_in(root: Path) -> list[Path]:
+    """Those that lie beside a folder of images. There are none in a folder that cannot be listed."""
+    with suppress(OSError):
+        return [masks for _, _, masks in _folder_pairs(root) if masks]
+    return []
 
 
 def _folder_pairs(root: Path) -> list[tuple[str, Path, Path | None]]:

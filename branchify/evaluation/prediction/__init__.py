@@ -1,0 +1,1 @@
+"""Run a trained model on new images, and write down what it says."""

@@ -1,0 +1,121 @@
+"""One pass of a model over a stream of images."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich import progress
+from rich.console import Console
+from torch import nn
+
+from branchify._utils.checks import MAX_BATCH, MAX_CLASSES, check_count
+from branchify.errors import BranchifyError
+from branchify.evaluation.observing import Answer
+from branchify.evaluation.prediction.batches import Decoded, ImageReader
+from branchify.evaluation.prediction.interpreters import interpreter_for
+from branchify.evaluation.prediction.mask_files import MaskFiles
+from branchify.evaluation.prediction.masks import Masks
+from branchify.evaluation.prediction.results import Prediction, Summary
+from branchify.evaluation.prediction.sources import Input, Source, Sources, no_images
+from branchify.evaluation.prediction.tables import Row
+from branchify.evaluation.prediction.trained import Run, Trained
+
+_BATCH, _BATCH_OF_MASKS = 32, 4
+_MOST_WARNINGS = 10
+
+
+class Job:
+    """Making one checks the arguments, the paths and the model. No image is read until it is iterated."""
+
+    def __init__(
+        self,
+        run: Run,
+        inputs: Sequence[Input | Iterable[Input]],
+        top_k: int,
+        batch_size: int | None,
+        source: nn.Module | None,
+    ) -> None:
+        top_k = check_count("top_k", top_k, MAX_CLASSES, least=0)
+        batch_size = None if batch_size is None else check_count("batch_size", batch_size, MAX_BATCH)
+        self.sources, self.trained = Sources(inputs), Trained(run, source)
+        self.interpret = interpreter_for(self.trained, top_k)
+        self.batch_size = batch_size or (_BATCH_OF_MASKS if isinstance(self.interpret, Masks) else _BATCH)
+        self.summary = Summary()
+        # The fields that this model fills, with values that mean nothing.
+        blank = self.trained.example
+        blank = Answer(torch.zeros_like(blank.members), None, blank.decision)
+        fields = next(iter(self.interpret(blank, [(1, 1)])))
+        self.example_row: Row = {"image": "", **fields, "error": None}
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return (prediction for _, prediction in self._results())
+
+    def rows(self, folder: Path | None, show_progress: bool) -> Iterator[Row]:
+        """Plain values for a table. Masks are written into `folder`, and their rows name the files."""
+        if not isinstance(self.interpret, Masks):
+            return self._rows(None, show_progress)
+        if folder is None:
+            raise BranchifyError(
+                "This model gives masks, which are files. Name a folder for them with --out."
+            )
+        return self._rows(MaskFiles(folder, self.interpret), show_progress)
+
+    def _rows(self, mask_files: MaskFiles | None, show_progress: bool) -> Iterator[Row]:
+        results = self._results()
+        for source, prediction in _with_bar(results, self.sources) if show_progress else results:
+            row = {field: getattr(prediction, field) for field in self.example_row}
+            if mask_files and prediction.error is None:
+                paths = mask_files.write(source.short_name, row["prediction"], row["uncertainty"])
+                row["prediction"], row["uncertainty"] = map(str, paths)
+            yield row
+
+    def _results(self) -> Iterator[tuple[Source, Prediction]]:
+        for batch in ImageReader(self.trained.preprocessing).batches(self.sources, self.batch_size):
+            predicted = self._predict([image for image in batch if image.error is None])
+            for image in batch:
+                prediction = next(predicted) if image.error is None else self._failed(image, image.error)
+                self.summary.count(prediction)
+                yield image.source, prediction
+        if not self.summary.images:
+            raise no_images()
+        if self.summary.errors > _MOST_WARNINGS:
+            warnings.warn(f"In all, {self.summary.errors:,} images have no prediction.", stacklevel=3)
+
+    def _predict(self, images: list[Decoded]) -> Iterator[Prediction]:
+        answer = self.trained.answer(torch.stack([each.pixels for each in images if each.pixels is not None]))
+        # Minus infinity is how a classifier rules a class out.
+        is_sound = answer.members.isfinite() if self._gives_numbers else answer.members < torch.inf
+        are_sound = is_sound.transpose(0, 1).flatten(1).all(1).tolist()
+        if not all(are_sound):
+            answer = Answer(answer.members.where(is_sound, 0), answer.combined, answer.decision)
+        fields = self.interpret(answer, [image.size for image in images])
+        for image, own, sound in zip(images, fields, are_sound, strict=True):
+            if sound:
+                yield Prediction(image.source.name, **own)
+            else:
+                yield self._failed(image, f"The model gives NaN or infinity for {image.source.name}.")
+
+    @property
+    def _gives_numbers(self) -> bool:
+        return self.trained.task.kind == "regression"
+
+    def _failed(self, image: Decoded, error: str) -> Prediction:
+        if self.summary.errors < _MOST_WARNINGS:
+            warnings.warn(error, stacklevel=2)
+        # Not accepted, so that it reaches a person with the doubtful ones.
+        return Prediction(
+            image.source.name, accept=False if "accept" in self.example_row else None, error=error
+        )
+
+
+def _with_bar(
+    results: Iterator[tuple[Source, Prediction]], sources: Sources
+) -> Iterator[tuple[Source, Prediction]]:
+    console = Console(stderr=True, markup=False, highlight=False)
+    if not console.is_terminal:
+        yield from results
+        return
+    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        yield from bar.track(results, sources.total(), description="Predicting")

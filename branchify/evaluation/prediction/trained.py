@@ -1,0 +1,108 @@
+"""A trained model, with all that it takes to apply it to images."""
+
+import os
+import warnings
+from contextlib import suppress
+
+import torch
+from timm.data import resolve_data_config
+from torch import Tensor, nn
+
+from branchify._utils.introspect import first_weight, format_size, private_copy, unwrap
+from branchify.errors import BranchifyError, summarise
+from branchify.evaluation.observing import Answer, ask
+from branchify.nn.info import ModelInfo, task_of
+from branchify.nn.predictor import Predictor
+from branchify.nn.preprocessing import Preprocessing
+from branchify.nn.task import Task
+from branchify.serialization.onnx_files import OnnxModel
+from branchify.serialization.opening import open_model
+
+Run = str | os.PathLike[str] | nn.Module
+
+
+class Trained:
+    """Making one runs the model once, so that what is wrong with it shows before any image is read."""
+
+    def __init__(self, run: Run, source: nn.Module | None) -> None:
+        self.network = _ready(run, source)
+        self.preprocessing = preprocessing_of(self.network, run)
+        self._like = first_weight(self.network)
+        self._layout = torch.contiguous_format
+        noise = torch.randint(256, (2, *self.preprocessing.input_size), generator=torch.Generator())
+        try:
+            self.task = _task(self.network, self._inputs(noise))
+            self.example = self._try_out(noise)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise BranchifyError(
+                f"The model does not run on images of {format_size(self.preprocessing.input_size)} "
+                f"({summarise(error)}). Correct the input_size in its preprocessing."
+            ) from error
+        self.names = self._output_names()
+
+    def answer(self, pixels: Tensor) -> Answer:
+        """For a batch of bytes at the input size."""
+        return ask(self.network, self._inputs(pixels), self.task)
+
+    def _inputs(self, pixels: Tensor) -> Tensor:
+        inputs = self.preprocessing.normalise(pixels.to(self._like.device))
+        return inputs.to(self._like.dtype).contiguous(memory_format=self._layout)
+
+    def _try_out(self, pixels: Tensor) -> Answer:
+        """Settles on channels_last, which is faster, unless a `view` in the model forbids it."""
+        self._layout = torch.channels_last
+        with suppress(RuntimeError):
+            return self.answer(pixels)
+        self._layout = torch.contiguous_format
+        return self.answer(pixels)
+
+    def _output_names(self) -> tuple[str, ...]:
+        """A single logit may have two names, of which it stands for the second."""
+        outputs = self.example.logits.shape[1]
+        may_be_two = outputs == 1 and self.task.kind != "regression"
+        names = ModelInfo.of(self.network).class_names or range(2 if may_be_two else outputs)
+        # A calibrated ONNX file gives both probabilities of its one tag.
+        is_one_tag = len(names) == 1 and outputs == 2 and self.example.decision is not None
+        if len(names) != outputs and not (may_be_two and len(names) == 2) and not is_one_tag:
+            raise BranchifyError(
+                f"The model has {outputs} outputs and {len(names)} class names. Correct its class_names."
+            )
+        return tuple(map(str, names))
+
+
+def _ready(run: Run, source: nn.Module | None) -> nn.Module:
+    if not isinstance(run, nn.Module):
+        return open_model(run, source).to("cuda" if torch.cuda.is_available() else "cpu").float()
+    module = unwrap(run)
+    return private_copy(module).eval() if any(inner.training for inner in module.modules()) else module
+
+
+def _task(network: nn.Module, inputs: Tensor) -> Task:
+    if isinstance(network, OnnxModel) and network.is_calibrated:
+        return Task()
+    return task_of(network.model if isinstance(network, Predictor) else network, inputs)
+
+
+def preprocessing_of(network: nn.Module, run: Run) -> Preprocessing:
+    info, name = ModelInfo.of(network), "The model" if isinstance(run, nn.Module) else os.fspath(run)
+    advice = (
+        "Set model.preprocessing to the arguments of timm.data.create_transform, with input_size, mean and "
+        "std, before you save or export it."
+    )
+    preprocessing = info.preprocessing
+    if preprocessing is None and info.pretrained_cfg:
+        config = resolve_data_config({"input_size": info.input_size}, info.pretrained_cfg)
+        preprocessing = ModelInfo.from_dict({"preprocessing": config}).preprocessing
+        warnings.warn(
+            f"{name} does not record its preprocessing, so that of timm's pretrained weights is used. "
+            f"If you trained it with another, the answers are wrong. {advice}",
+            stacklevel=4,
+        )
+    if preprocessing is None:
+        raise BranchifyError(f"{name} does not record how its images are prepared. {advice}")
+    if len(preprocessing.input_size) != 3 or preprocessing.input_size[0] not in (1, 3):
+        raise BranchifyError(
+            f"{name} takes inputs of {format_size(preprocessing.input_size)}, which image files do not hold. "
+            "Load it with branchify.load, and call it on your own tensors."
+        )
+    return preprocessing
