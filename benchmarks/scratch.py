@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import typer
+from filelock import FileLock
 from torch import Tensor
 
 import branchify
@@ -42,10 +43,8 @@ class Protocol:
 
 
 PROTOCOLS = {
-    "cifar": Protocol(cifar_subset.make_subset, 20, 20, 160, (2e-3,)),
-    "fashion": Protocol(fashion_subset.make_subset, 10, 30, 115, (2e-3,)),
-    # Too short for these networks to fit their training images.
-    "cifar-short": Protocol(cifar_subset.make_subset, 20, 50, 60, (2e-3, 6e-3)),
+    "cifar": Protocol(cifar_subset.make_subset, 20, 20, 100, (2e-3, 6e-3)),
+    "fashion": Protocol(fashion_subset.make_subset, 10, 25, 100, (2e-3,)),
 }
 
 
@@ -122,10 +121,11 @@ def measured(file: Path, runs: list[Run], split: str) -> record.Row:
     return row
 
 
-def main(data_name: str, source: Path, work: Path, file: Path = record.RESULTS / "scratch.json") -> None:
-    """DATA_NAME is cifar or fashion, and SOURCE holds that data set. The runs are kept in WORK."""
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
+def results_file(data_name: str) -> Path:
+    return record.RESULTS / f"scratch-{data_name}.json"
+
+
+def measure_all(data_name: str, source: Path, work: Path, file: Path) -> None:
     protocol, best = PROTOCOLS[data_name], {}
     protocol.make_subset(source, work / f"data-{data_name}", protocol.train_images)
     for arm in BRANCHES:
@@ -138,6 +138,14 @@ def main(data_name: str, source: Path, work: Path, file: Path = record.RESULTS /
             measured(file, [replace(run, seed=seed)], "test")
     for seeds in combinations(SEEDS, 3):
         measured(file, [replace(best["plain"], seed=seed) for seed in seeds], "test")
+
+
+def main(data_name: str, source: Path, work: Path, file: Path | None = None) -> None:
+    """DATA_NAME is cifar or fashion, and SOURCE holds that data set. The runs are kept in WORK."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    with FileLock(work / f"{data_name}.lock"):
+        measure_all(data_name, source, work, file or results_file(data_name))
 
 
 if __name__ == "__main__":
