@@ -10,6 +10,7 @@ import typer
 
 from branchify.cli.audit import audit
 from branchify.cli.bench import bench
+from branchify.cli.calibrate import calibrate
 from branchify.cli.evaluate import evaluate
 from branchify.cli.export import export
 from branchify.cli.predict import predict
@@ -19,7 +20,11 @@ from branchify.cli.train import train
 from branchify.errors import BranchifyError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+<<<<<<< Updated upstream
 for command in (audit, train, evaluate, predict, stack, export, bench):
+=======
+for command in (audit, train, calibrate, evaluate, stack, export, bench):
+>>>>>>> Stashed changes
     app.command()(command)
 
 

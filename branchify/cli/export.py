@@ -4,17 +4,20 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from branchify._utils.introspect import format_size
 from branchify.cli.parsing import numbers
 from branchify.errors import BranchifyError
+from branchify.evaluation.early_exit import early_exit as fit_early_exit
+from branchify.evaluation.validation_data import validation_data
 from branchify.inference.export import check_destination
 from branchify.inference.export import export as export_model
 from branchify.inference.interface import input_size_of
 from branchify.models.spec import build_for_counting
+from branchify.nn.early_exit import EarlyExit
 from branchify.serialization.files import load
 from branchify.serialization.run_files import RunFiles, model_file_of
 
@@ -26,6 +29,13 @@ def export(
     calibrated: Annotated[
         bool, typer.Option("--calibrated", help="Write the run's predictor, with its decisions as outputs.")
     ] = False,
+    early_exit: Annotated[
+        bool, typer.Option("--early-exit", help="Run later branches only on inputs in doubt. Needs --data.")
+    ] = False,
+    data: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Labelled images whose val split fits the early exit.")
+    ] = None,
+    max_drop: Annotated[float, typer.Option(help="The accuracy that early exit may lose.")] = 0.002,
     input_size: Annotated[
         str | None, typer.Option(metavar="C,H,W", help="Of one input.", show_default="the model's own")
     ] = None,
@@ -34,21 +44,26 @@ def export(
 ) -> None:
     """Write a model for ONNX Runtime or torch.export, with any batch size, and check the file."""
     size = numbers("--input-size", input_size, "3,224,224")
+    _check_early_exit_flags(early_exit, data, calibrated, members)
     file = _predictor_file(run) if calibrated else model_file_of(run)
     out = check_destination(out)
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
         network = load(file, source)
+        if data:
+            network = fit_early_exit(network, validation_data(network, data).batches(), max_drop)
         shape = size or input_size_of(network)
         error = export_model(network, out, members=members, input_size=shape)
+    fitted = network.fitted if isinstance(network, EarlyExit) else None
     if as_json:
-        print(
-            json.dumps({"model": str(file), "out": str(out), "input_size": shape, "error": error}, indent=2)
-        )
+        document = {"model": str(file), "out": str(out), "input_size": shape, "error": error}
+        print(json.dumps(document | ({"early_exit": fitted} if fitted else {}), indent=2))
     else:
         print(f"Wrote {out} for inputs of {format_size(shape)}.")
-        print(f"At batches of 1 and 3 it matches {file} within {error:.1e} of the largest output.")
-    if not calibrated and RunFiles(run).predictor_file.exists():
+        print(f"At batches of 1 and 3 it matches its model within {error:.1e} of the largest output.")
+        if fitted:
+            _print_early_exit(fitted)
+    if not (calibrated or early_exit) and RunFiles(run).predictor_file.exists():
         print(
             "This file gives logits. For the run's calibrated predictor (label, probs, confidence, accept, "
             "label_set, novelty), add --calibrated.",
@@ -63,3 +78,25 @@ def _predictor_file(run: Path) -> Path:
             "Make one with branchify calibrate, or name a saved predictor and leave the flag out."
         )
     return file
+
+
+def _check_early_exit_flags(early_exit: bool, data: str | None, calibrated: bool, members: bool) -> None:
+    if early_exit != bool(data):
+        raise BranchifyError("--early-exit and --data go together: the labelled images set the thresholds.")
+    if early_exit and members:
+        raise BranchifyError("--early-exit skips members, so it cannot output them. Leave out --members.")
+    if early_exit and calibrated:
+        raise BranchifyError(
+            "The run's predictor was calibrated without early exit, so its promises would not hold. "
+            "In Python, pass the result of branchify.early_exit to calibrate, with other images."
+        )
+
+
+def _print_early_exit(fitted: dict[str, Any]) -> None:
+    print(
+        f"On {fitted['inputs']:,} validation images, {fitted['exits'][0]:.0%} leave after one branch. "
+        f"Accuracy is {fitted['accuracy']:.1%}, and {fitted['ensemble_accuracy']:.1%} with every branch."
+    )
+    print(
+        f"MACs are {fitted['macs']:.2f}x the source's on average, and {fitted['worst_macs']:.2f}x at worst."
+    )

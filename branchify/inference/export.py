@@ -28,6 +28,7 @@ from branchify.inference.interface import (
 from branchify.inference.onnx_engines import OnnxRuntime
 from branchify.inference.onnx_graph import fits_in_onnx, require_onnx, to_onnx
 from branchify.inference.optimized import unoptimized
+from branchify.inference.staged import exits_early
 from branchify.nn.info import ModelInfo
 
 INFO_KEY = "branchify.info"
@@ -58,6 +59,8 @@ def export(
     is_onnx = file.suffix.lower() == ".onnx"
     if members and not has_members(source):
         raise BranchifyError("Only an ensemble or a stack has members. Export it without them.")
+    if exits_early(source) and not is_onnx:
+        raise BranchifyError("A .pt2 file cannot skip branches. Export a model with early exit as .onnx.")
     if is_onnx and not fits_in_onnx(source):
         raise BranchifyError("The model's weights exceed the 2 GB of one ONNX file. Export it as .pt2.")
     size = input_size_of(source) if input_size is None else check_input_size(input_size)
@@ -102,10 +105,16 @@ def metadata_of(model: nn.Module, size: InputSize) -> dict[str, str]:
 def _as_onnx(
     served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
 ) -> tuple[bytes, Runner]:
-    program = capture(served, (example,))
-    reference.cover(program)
     names = _names(reference.run((example,)), served.members)
-    content = to_onnx(program, ["images"], names, metadata).SerializeToString()
+    if exits_early(served.model):
+        from branchify.inference.staged_onnx import staged_onnx  # it imports the onnx extra
+
+        graph = staged_onnx(served.model, example, names, metadata)
+    else:
+        program = capture(served, (example,))
+        reference.cover(program)
+        graph = to_onnx(program, ["images"], names, metadata)
+    content = graph.SerializeToString()
     return content, OnnxRuntime(content)
 
 

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight, private_copy
-from branchify.inference.accelerate import Engine, Settings, accelerate
+from branchify.inference.accelerate import Accelerated, Engine, Settings, accelerate
 from branchify.inference.interface import Served, has_members
 from branchify.inference.optimized import Optimized, unoptimized
+from branchify.inference.staged import AcceleratedStages, exits_early
 from branchify.nn.info import ModelInfo
 
 
@@ -33,9 +34,13 @@ def optimize(
         BranchifyError: The module cannot be traced, or the result's outputs differ from its own.
     """
     source = unoptimized(module)
-    served = Served(private_copy(source), has_members(source))
-    run = accelerate(served, (example,), Settings(engine, dtype, compile))
-    result = Optimized(run, example, dtype or first_weight(source).dtype, served.members)
+    settings = Settings(engine, dtype, compile)
+    run: Accelerated | AcceleratedStages
+    if exits_early(source):
+        run = AcceleratedStages(source, example, settings)
+    else:
+        run = accelerate(Served(private_copy(source), has_members(source)), (example,), settings)
+    result = Optimized(run, example, dtype or first_weight(source).dtype, has_members(source))
     if "plan" in vars(source):
         vars(result)["plan"] = vars(source)["plan"]
     return ModelInfo.of(source).attach_to(result)

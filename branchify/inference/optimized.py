@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from branchify._utils.introspect import format_size, unwrap
 from branchify.errors import BranchifyError
 from branchify.inference.accelerate import Accelerated
+from branchify.inference.staged import AcceleratedStages
 from branchify.nn.outputs import map_outputs
 
 
 class Optimized(nn.Module):
     """It has no parameters, and is bound to its device, dtype and input size."""
 
-    def __init__(self, run: Accelerated, example: Tensor, dtype: torch.dtype, has_members: bool) -> None:
+    def __init__(
+        self, run: Accelerated | AcceleratedStages, example: Tensor, dtype: torch.dtype, has_members: bool
+    ) -> None:
         """With `has_members`, `run` gives the output and the members' outputs as a pair."""
         super().__init__()
         self._run, self._has_members = run, has_members

@@ -13,6 +13,7 @@ from torch import nn
 
 from branchify.errors import BranchifyError
 from branchify.nn import heads, layers, paper_blocks, plan, subnet
+from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.operations import function_names, functions
 from branchify.nn.predictor import Predictor
@@ -25,6 +26,7 @@ _OURS: dict[str, type] = {
     "branchify.Ensemble": Ensemble,
     "branchify.Stack": Stack,
     "branchify.Predictor": Predictor,
+    "branchify.EarlyExit": EarlyExit,
     "branchify.Task": Task,
     "branchify.Subnet": subnet.Subnet,
     "branchify.Ref": subnet.Ref,

@@ -1,3 +1,8 @@
+import copy
+import json
+from itertools import accumulate
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -120,3 +125,62 @@ def test_bad_input(ensemble, data):
         early_exit(ensemble, data, max_drop=2)
     with pytest.raises(BranchifyError, match="no batches"):
         early_exit(ensemble, [])
+
+
+@pytest.fixture(scope="module")
+def three_exits(quick):
+    """The fitted thresholds may never need the last branch. These send a fair share to each."""
+    changed = copy.deepcopy(quick)
+    top = quick.model(draw(200)[0]).topk(2).values
+    changed.thresholds = tuple((top[:, 0] - top[:, 1]).quantile(torch.tensor([0.7, 0.3])).tolist())
+    return changed
+
+
+def by_branches_needed(quick):
+    """Images that leave after one, two and three branches."""
+    images, _ = draw(200)
+    counts = quick.branches_run(images)
+    groups = [images[counts == count][:3] for count in (1, 2, 3)]
+    assert all(len(group) == 3 for group in groups)
+    return groups
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+def test_an_engine_gives_the_same_answers_whichever_way_the_inputs_leave(three_exits, engine):
+    quick = three_exits
+    easy, middling, hard = by_branches_needed(quick)
+    fast = branchify.optimize(quick, easy, engine=engine)
+    assert fast.engine == engine
+    for images in (easy, hard[:1], torch.cat([hard, easy, middling])):
+        torch.testing.assert_close(fast(images), quick(images), atol=1e-4, rtol=1e-4)
+
+
+def test_a_calibrated_onnx_file_decides_the_same_and_skips_the_work(three_exits, data, tmp_path):
+    import onnxruntime
+
+    quick = three_exits
+    predictor = branchify.calibrate(quick, data, risk=0.1)
+    branchify.save(predictor, tmp_path / "quick.safetensors")
+    branchify.export(branchify.load(tmp_path / "quick.safetensors"), tmp_path / "quick.onnx")
+
+    def convolutions(images):
+        options = onnxruntime.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+        session = onnxruntime.InferenceSession(tmp_path / "quick.onnx", options)
+        expected = predictor(images)
+        found = session.run(expected._fields, {"images": images.numpy()})
+        torch.testing.assert_close([*map(torch.tensor, found)], [*expected], atol=1e-4, rtol=1e-4)
+        events = json.loads(Path(session.end_profiling()).read_bytes())
+        return sum("Conv" in event.get("args", {}).get("op_name", "") for event in events)
+
+    easy, middling, hard = by_branches_needed(quick)
+    parts = [quick.model.trunk, *(quick.model.branches[branch] for branch in quick.order)]
+    so_far = [*accumulate(sum(isinstance(m, nn.Conv2d) for m in part.modules()) for part in parts)]
+    assert [
+        convolutions(images) for images in (easy, middling[:1], torch.cat([easy, hard, middling]))
+    ] == so_far[1:]
+
+
+def test_a_pt2_file_is_refused(quick, tmp_path):
+    with pytest.raises(BranchifyError, match="cannot skip branches"):
+        branchify.export(quick, tmp_path / "quick.pt2")

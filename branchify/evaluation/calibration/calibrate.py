@@ -73,8 +73,11 @@ def calibrate(
 
 
 def require_enough(count: int, risk: float | None, coverage: float | None) -> None:
-    needs = {f"risk={risk}": risk_control.fewest_inputs(risk)} if risk else {}
-    needs |= {f"coverage={coverage}": sets.fewest_inputs(coverage)} if coverage else {}
+    needs = {}
+    if risk is not None:
+        needs[f"risk={risk}"] = risk_control.fewest_inputs(check_fraction("risk", risk))
+    if coverage is not None:
+        needs[f"coverage={coverage}"] = sets.fewest_inputs(check_fraction("coverage", coverage))
     promise = max(needs, key=lambda name: needs[name], default=None)
     if promise and count < needs[promise]:
         raise BranchifyError(

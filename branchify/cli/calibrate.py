@@ -1,0 +1,83 @@
+"""`branchify calibrate`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from branchify.cli.parsing import DATA_HELP
+from branchify.errors import BranchifyError
+from branchify.evaluation.calibration.calibrate import calibrate as fit_predictor
+from branchify.evaluation.calibration.calibrate import require_enough
+from branchify.evaluation.validation_data import validation_data
+from branchify.models.spec import build_for_counting
+from branchify.nn.info import ModelInfo
+from branchify.serialization.files import load, save
+from branchify.serialization.run_files import RunFiles, model_file_of
+
+
+def calibrate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a saved model.")],
+    data: Annotated[str, typer.Option(metavar="DIR", help=DATA_HELP)],
+    split: Annotated[str | None, typer.Option(help="val or test.", show_default="val, else all")] = None,
+    risk: Annotated[float, typer.Option(help="The most errors among accepted images, as a share.")] = 0.05,
+    coverage: Annotated[float, typer.Option(help="How often the set must hold the true class.")] = 0.9,
+    per_class: Annotated[bool, typer.Option("--per-class", help="Keep the coverage in each class.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The predictor.", show_default="in the run's folder")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Images at a time.")] = 64,
+    model: Annotated[str | None, typer.Option(help="package.module:factory, for layers of your own.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Fit the thresholds that say when to trust a model, and save them with it."""
+    file = model_file_of(run)
+    out = _destination(run, file, out)
+    with redirect_stdout(sys.stderr):
+        network = load(file, build_for_counting(model, None, None) if model else None)
+        validation = validation_data(network, data, split)
+        require_enough(len(validation.images), risk, coverage)
+        network.to("cuda" if torch.cuda.is_available() else "cpu")
+        batches = validation.batches(batch_size)
+        predictor = fit_predictor(network, batches, risk, coverage, per_class=per_class)
+    save(predictor, out)
+
+    figures = ModelInfo.of(predictor).calibration or {}
+    if as_json:
+        print(
+            json.dumps({"model": str(file), "out": str(out), "split": validation.split} | figures, indent=2)
+        )
+    else:
+        _print_promises(out, figures)
+
+
+def _destination(run: Path, model_file: Path, out: Path | None) -> Path:
+    if out is None:
+        if not run.is_dir():
+            raise BranchifyError(f"{run} is a file, so say where the predictor goes: --out FILE.safetensors.")
+        return RunFiles(run).predictor_file
+    if out.suffix.lower() != ".safetensors" or not out.parent.is_dir():
+        raise BranchifyError(f"{out} must end in .safetensors, in a folder that exists.")
+    folder = RunFiles(out.parent)
+    belongs_to_a_run = folder.settings_file.exists() and out != folder.predictor_file
+    if out.exists() and (belongs_to_a_run or out.samefile(model_file)):
+        raise BranchifyError(f"{out} would replace a model. Choose another name.")
+    return out
+
+
+def _print_promises(out: Path, figures: dict[str, Any]) -> None:
+    within = " in each class" if figures["per_class"] else ""
+    print(f"Wrote {out}, from {figures['inputs']:,} images. The temperature is {figures['temperature']:.2f}.")
+    print(
+        f"It accepts {figures['accepted']:.0%} of them. With 95% confidence, "
+        f"at most {100 * figures['risk']:g}% of what it accepts is wrong."
+    )
+    print(
+        f"Its sets have {figures['set_size']:.1f} classes on average, "
+        f"and hold the true one for {100 * figures['coverage']:g}% of images{within}."
+    )
+    print("Both promises are for new images from the same source.")

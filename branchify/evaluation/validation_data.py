@@ -1,0 +1,70 @@
+"""The images of a `--data` argument on which a trained model's thresholds may be fitted."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from branchify._utils.checks import MAX_BATCH, check_count
+from branchify.data.datasets import open_dataset
+from branchify.data.folders import UNSPLIT, split_named
+from branchify.data.images import Images
+from branchify.data.labelled import LabelledData
+from branchify.errors import BranchifyError
+from branchify.evaluation.evaluate import as_it_was_divided, in_our_spelling
+from branchify.nn.info import ModelInfo
+from branchify.nn.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class ValidationData:
+    split: str
+    images: Images
+    preprocessing: Preprocessing
+
+    def batches(self, size: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
+        indices = torch.arange(len(self.images)).split(check_count("batch_size", size, MAX_BATCH))
+        for pixels, labels in self.images.batches(indices):
+            yield self.preprocessing.normalise(pixels), labels
+
+
+def validation_data(
+    model: nn.Module, data: str | os.PathLike[str], split: str | None = None
+) -> ValidationData:
+    info = ModelInfo.of(model)
+    if info.preprocessing is None or info.class_names is None:
+        raise BranchifyError(
+            "The model has no class names or preprocessing, so neither train nor stack made it. "
+            "Use the Python interface, with batches of your own."
+        )
+    dataset = as_it_was_divided(open_dataset(data), model)
+    chosen = _choose_split(dataset, split)
+    dataset.warn_of_copies(chosen)
+    if chosen == "val" and info.chosen_on == dataset.fingerprint:
+        warnings.warn(
+            "These images also chose the model's epoch, so what is fitted on them is a little too hopeful. "
+            "Use other images for a strict promise.",
+            stacklevel=2,
+        )
+    samples = in_our_spelling(dataset.splits[chosen], info.class_names)
+    images = Images(samples, info.class_names, info.preprocessing, reused=False)
+    return ValidationData(chosen, images, info.preprocessing)
+
+
+def _choose_split(dataset: LabelledData, asked: str | None) -> str:
+    found = " and ".join(dataset.splits)
+    if asked is None:
+        if split := next((split for split in ("val", UNSPLIT) if split in dataset.splits), None):
+            return split
+        raise BranchifyError(
+            f"The data has {found}, and no val split. Give a folder of images that the model was not "
+            "trained on. The test folder will do, but its scores are then no longer a test."
+        )
+    if (split := split_named(asked)) is None or split not in dataset.splits:
+        raise BranchifyError(f"The data has no {asked!r} split, only {found}.")
+    if split == "train":
+        raise BranchifyError("A model is too sure of its training images to set thresholds on. Use val.")
+    return split

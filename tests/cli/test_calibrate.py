@@ -1,0 +1,100 @@
+"""From a run to a service that abstains, and to a file that exits early."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import branchify
+from branchify.data.pixels.decoding import decode
+from branchify.data.pixels.resizing import make_resize
+from branchify.nn.info import ModelInfo
+from branchify.serialization.opening import open_model
+from tests.training.support import COLOURS, make_folder, train
+
+SERVICE = Path(__file__).parents[2] / "examples" / "onnx_service.py"
+WITHOUT_TORCH = "import runpy, sys; sys.modules['torch'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"  # noqa: E501
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("calibrate")
+    train(make_folder(home / "data", 24), home / "run")
+    make_folder(home / "fresh", 30, seed=1)
+    return home
+
+
+@pytest.fixture
+def run(home, tmp_path):
+    return shutil.copytree(home / "run", tmp_path / "run")
+
+
+def inputs_for(model, files):
+    preprocessing = ModelInfo.of(model).preprocessing
+    return preprocessing.normalise(
+        torch.stack([make_resize(preprocessing)(decode(f, 3, None)) for f in files])
+    )
+
+
+def test_the_command_fits_what_the_function_does(command, home, run):
+    status, out, _ = command("calibrate", run, "--data", home / "fresh", "--risk", 0.1, "--json")
+    assert status == 0 and json.loads(out)["inputs"] == 90
+
+    model, files = branchify.load(run / "model.safetensors"), sorted(home.glob("fresh/*/*.png"))
+    images, labels = inputs_for(model, files), torch.tensor([[*COLOURS].index(f.parent.name) for f in files])
+    found, expected = open_model(run)(images), branchify.calibrate(model, [(images, labels)], 0.1)(images)
+    torch.testing.assert_close(found.probs, expected.probs)
+    assert found.label_set.equal(expected.label_set) and found.accept.double().mean() > 0.8
+
+
+def test_a_service_without_torch_decides_as_the_predictor_does(command, home, run, tmp_path):
+    assert "at most 5% of what it accepts" in command("calibrate", run, "--data", home / "fresh")[1]
+    assert command("export", run, "--calibrated", "--out", tmp_path / "m.onnx")[0] == 0
+    files = [tmp_path / "red.png", tmp_path / "grey.png"]
+    Image.open(home / "fresh/red/0.png").resize((45, 30)).save(files[0])
+    Image.new("RGB", (20, 33), (93, 93, 93)).save(files[1])
+
+    program = [sys.executable, "-c", WITHOUT_TORCH, SERVICE, tmp_path / "m.onnx", *files]
+    answers = map(json.loads, subprocess.check_output(program, text=True).splitlines())
+    predictor = open_model(run)
+    expected = predictor(inputs_for(predictor, files))
+    assert expected.accept[0]
+    for answer, label, confidence, accept in zip(
+        answers, expected.label, expected.confidence, expected.accept, strict=True
+    ):
+        assert answer["label"] == ([*COLOURS][label] if accept else None)
+        assert not accept or answer["confidence"] == pytest.approx(confidence.item(), abs=1e-3)
+
+
+def test_export_fits_an_early_exit(command, home, run, tmp_path):
+    file = tmp_path / "quick.onnx"
+    status, out, _ = command("export", run, "--early-exit", "--data", home / "fresh", "--out", file, "--json")
+    fitted = json.loads(out)["early_exit"]
+    assert status == 0 and fitted["macs"] < 0.9
+    assert fitted["inputs"] == 90 and fitted["accuracy"] >= fitted["ensemble_accuracy"] - 0.002
+    quick = open_model(file)
+    assert quick(inputs_for(quick, [home / "fresh/red/0.png"])).argmax() == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("calibrate {run} --data {home}/data", "needs at least 59 validation inputs"),
+        ("calibrate {run} --data {home}/data --split train", "training images"),
+        ("calibrate {run} --data {home}/fresh --risk 5", "risk"),
+        ("calibrate {run}/model.safetensors --data {home}/fresh", "--out"),
+        ("calibrate {run} --data {home}/fresh --out {run}/checkpoint.safetensors", "would replace"),
+        ("export {run} --out {run}/m.onnx --early-exit", "go together"),
+        ("export {run} --out {run}/m.onnx --early-exit --data {home}/fresh --calibrated", "would not hold"),
+    ],
+)
+def test_bad_input_changes_nothing(command, home, run, line, message):
+    before = {file: file.read_bytes() for file in run.glob("*.*")}
+    status, _, err = command(*(word.format(run=run, home=home) for word in line.split()))
+    assert status == 2 and message in err
+    assert {file: file.read_bytes() for file in run.glob("*.*")} == before
