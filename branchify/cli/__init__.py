@@ -20,11 +20,7 @@ from branchify.cli.train import train
 from branchify.errors import BranchifyError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-<<<<<<< Updated upstream
-for command in (audit, train, evaluate, predict, stack, export, bench):
-=======
-for command in (audit, train, calibrate, evaluate, stack, export, bench):
->>>>>>> Stashed changes
+for command in (audit, train, calibrate, evaluate, predict, stack, export, bench):
     app.command()(command)
 
 
