@@ -9,6 +9,7 @@ import torchvision
 from torch import Tensor, nn
 
 from branchify._utils.introspect import own_tensors, private_copy
+from branchify._utils.randomness import OwnRandomness
 
 
 def untrained_tensors(model: nn.Module) -> dict[str, tuple[nn.Module, Tensor]]:
@@ -17,8 +18,7 @@ def untrained_tensors(model: nn.Module) -> dict[str, tuple[nn.Module, Tensor]]:
     Parts that come from timm or torchvision are built by their library, with its default options. The rest
     get their layers' `reset_parameters`.
     """
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
-        torch.default_generator.manual_seed(0)
+    with OwnRandomness(), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
         reset = private_copy(model, "cpu").float()
         for module in reset.modules():
             if hasattr(module, "reset_parameters"):
