@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight, private_copy
 from branchify._utils.meta_kernels import FastMeta
+from branchify._utils.randomness import OwnRandomness
 from branchify.errors import summarise
 
 T = TypeVar("T")
@@ -23,6 +24,9 @@ class CallStack:
     def __init__(self, model: nn.Module) -> None:
         self._paths = [""]
         for path, module in model.named_modules():
+            # TorchScript takes no hooks.
+            if isinstance(module, torch.jit.ScriptModule) or getattr(module, "runs_only_for_hooks", False):
+                continue
             module.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path))
             module.register_forward_hook(self._leave)
 
@@ -48,12 +52,12 @@ def _run_on(
     device: torch.device, model: nn.Module, input_size: tuple[int, ...], run: Callable[[nn.Module, Tensor], T]
 ) -> T:
     # Under inference mode, operations reach a counter undecomposed and it sees no conv.
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.inference_mode(False), torch.no_grad():
         copy = private_copy(model, device).requires_grad_(False)
         copy.eval()
         stack = CallStack(copy)
         try:
-            with FastMeta():
+            with OwnRandomness(), FastMeta():
                 return run(copy, torch.zeros(1, *input_size, dtype=first_weight(model).dtype, device=device))
         except Exception as error:
             raise RunFailed(f"{stack.current or 'forward'} raised {summarise(error)}") from error

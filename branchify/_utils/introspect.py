@@ -3,7 +3,7 @@
 import copy
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,16 @@ def tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Those of its children too, by their paths."""
     for path, inner in module.named_modules():
         yield from ((f"{path}.{name}".lstrip("."), tensor) for name, tensor in own_tensors(inner))
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """Its forward pre-hooks, forward hooks, backward pre-hooks and backward hooks."""
+    return (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
 
 
 def private_copy(model: M, device: torch.device | str | None = None) -> M:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from branchify.nn.heads import MeanHead
 from branchify.nn.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.nn.plan import Plan
+from branchify.nn.subnet import Subnet
 
 
 class Ensemble(nn.Module):
@@ -42,6 +43,12 @@ class Ensemble(nn.Module):
         is_structure = isinstance(outputs[0], tuple | list | dict)
         stacked = stack_members(outputs) if is_structure else torch.stack(outputs)
         return stacked if members else self.combine(stacked, x.shape[0])
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Save memory in training by computing activations again in the backward pass."""
+        for part in self.modules():
+            if isinstance(part, Subnet):
+                part.set_grad_checkpointing(enable)
 
     def combine(self, members: Any, batch: int) -> Any:
         """The head combines the main output. Any others are averaged."""

@@ -1,9 +1,14 @@
 """The layers that an ensemble may hold and its source did not."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from branchify.errors import BranchifyError
 
 
 class GroupedLinear(nn.Module):
@@ -35,11 +40,52 @@ class GroupedLinear(nn.Module):
         return f"{self.in_features}, {self.out_features}, groups={self.groups}, bias={self.bias is not None}"
 
 
+_running_block: ContextVar[tuple[nn.Module, Callable[..., Any]] | None] = ContextVar("block", default=None)
+
+
+class GradientHook:
+    """As a forward hook, it does what `tensor.register_hook(hook)` did in the source's forward."""
+
+    def __init__(self, hook: Callable[..., Any] | None) -> None:
+        self.hook = hook
+
+    def __call__(self, scope: nn.Module, args: object, tensor: Tensor) -> None:
+        if self.hook and tensor.requires_grad:
+            tensor.register_hook(self.hook)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: object) -> "GradientHook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.hook:
+            warnings.warn("The gradient hooks that the source's forward sets are not pickled.", stacklevel=2)
+        return GradientHook, (None,)
+
+
 class Scope(nn.Module):
     """Stands in for a block of the source, so that the layers inside keep their names.
 
-    It is not called: the block's forward is part of its Subnet's program.
+    The block's forward is part of its Subnet's program, which calls the Scope only while it has hooks.
     """
+
+    runs_only_for_hooks = True
+
+    def call_as(self, forward: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """`self(*args)`, hooks and all, with `forward` as the block's steps."""
+        token = _running_block.set((self, forward))
+        try:
+            return self(*args)
+        finally:
+            _running_block.reset(token)
+
+    def forward(self, *args: Any) -> Any:
+        running = _running_block.get()
+        if running is None or running[0] is not self:
+            raise BranchifyError(
+                "A block of an ensemble runs only as a part of its trunk or branch. "
+                "Call that, and read the block's result with register_forward_hook."
+            )
+        return running[1](*args)
 
     def __getitem__(self, key: int | str) -> nn.Module:
         if isinstance(key, int) and key < 0:

@@ -1,36 +1,22 @@
 """The trunk or a branch: layers under their names in the source, and a program that calls them."""
 
 import copy
-import keyword
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
-from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate
+from torch import nn
 
-from branchify.errors import BranchifyError
-from branchify.nn.operations import Function, functions
+from branchify._utils.introspect import hook_tables
+from branchify.nn.checkpointing import even_segments
+from branchify.nn.codegen import Code, compile_steps
+from branchify.nn.layers import Scope
+from branchify.nn.program import Block, Program, Ref, Step, infer_block
 
+__all__ = ["Program", "Ref", "Step", "Subnet"]  # pickles name Ref and Step by this module
 
-@dataclass(frozen=True)
-class Ref:
-    """The result of an earlier step."""
-
-    step: int
-
-
-@dataclass(frozen=True)
-class Step:
-    """One fx node as plain data. A function from `operations` is held by name, any other as itself."""
-
-    op: str
-    target: str | Function
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-Program = tuple[Step, ...]
+_DERIVED = ("_run_eval", "_run_train", "_special_code", "_scope_hooks")
+Rows = tuple[tuple[Any, ...], ...]
 
 
 class Subnet(nn.Module):
@@ -39,7 +25,21 @@ class Subnet(nn.Module):
     An fx.GraphModule holds a single graph and is traced anew when unpickled; a program is only data.
     """
 
-    def __init__(self, layers: nn.Module, eval_program: Program, train_program: Program) -> None:
+    # The defaults serve ensembles that were stored without these.
+    _eval_blocks: Rows | None = None
+    _train_blocks: Rows | None = None  # None where they are those of eval mode
+    _checkpointing = False
+    _always_eval: tuple[str, ...] = ()
+    _always_train: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        layers: nn.Module,
+        eval_program: Program,
+        train_program: Program,
+        eval_blocks: Sequence[Block] = (),
+        train_blocks: Sequence[Block] = (),
+    ) -> None:
         super().__init__()
         self._modules.update(layers._modules)
         self._parameters.update(layers._parameters)
@@ -47,19 +47,88 @@ class Subnet(nn.Module):
         self._non_persistent_buffers_set.update(layers._non_persistent_buffers_set)
         self._eval_program = eval_program
         self._train_program = None if train_program == eval_program else train_program
+        self._eval_blocks = tuple(map(tuple, eval_blocks))
+        self._train_blocks = None if train_blocks == eval_blocks else tuple(map(tuple, train_blocks))
+        self._checkpointing = any(block.path is None for block in (*eval_blocks, *train_blocks))
         self._generate_code()
 
     def forward(self, x: Any) -> Any:
+        if any(self._scope_hooks):
+            return self.run_steps(range(len(self.program(self.training))), x)
         return self._run_train(self, x) if self.training else self._run_eval(self, x)
 
+    def program(self, training: bool) -> Program:
+        return (self._train_program if training else None) or self._eval_program
+
+    def run_steps(self, steps: range, x: Any) -> Any:
+        """A part of this mode's program that takes one value and gives one."""
+        hooked = tuple(path for path, scope in self._scopes() if any(hook_tables(scope)))
+        key = (self.training, steps.start, steps.stop, hooked)
+        if key not in self._special_code:
+            self._special_code[key] = self._compile(self.training, hooked, steps)
+        return self._special_code[key](self, x)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        pinned = set(self._always_eval if mode else self._always_train)
+        for path, module in self.named_modules() if pinned else ():
+            if path in pinned:
+                module.training = not mode
+        return self
+
+    def pin_modes(self, always_eval: Sequence[str], always_train: Sequence[str]) -> None:
+        """Name the modules that `train()` leaves in eval mode, and those that `eval()` leaves training."""
+        self._always_eval, self._always_train = tuple(always_eval), tuple(always_train)
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self._checkpointing = enable
+        self._generate_code()
+
+    def _scopes(self) -> list[tuple[str, Scope]]:
+        return [(path, module) for path, module in self.named_modules() if isinstance(module, Scope)]
+
+    def _recorded_blocks(self, training: bool) -> list[Block]:
+        rows = self._train_blocks if training and self._train_blocks is not None else self._eval_blocks
+        return [Block(*row) for row in rows or ()]
+
+    def _calls_of(self, path: str, training: bool) -> list[Block]:
+        recorded = self._recorded_blocks(training)
+        if calls := [block for block in recorded if block.path == path]:
+            return calls
+        if inferred := infer_block(self.program(training), path, recorded):
+            return [inferred]
+        if self._eval_blocks is None:
+            warnings.warn(
+                f"The hooks on {path} cannot fire: this ensemble was stored without a record of where its "
+                "blocks end. Hook a layer inside the block, or transform the source again.",
+                stacklevel=2,
+            )
+        return []
+
+    def _checkpoints(self, training: bool) -> list[Block]:
+        if not self._checkpointing:
+            return []
+        recorded = [block for block in self._recorded_blocks(training) if block.path is None]
+        has_own_choice = any(block.path is None for block in self._recorded_blocks(True))
+        return recorded if has_own_choice or not training else even_segments(self.program(True), self)
+
+    def _compile(self, training: bool, hooked: Sequence[str] = (), steps: range | None = None) -> Code:
+        program = self.program(training)
+        calls = [block for path in hooked for block in self._calls_of(path, training)]
+        checkpoints = [block for block in self._checkpoints(training) if not any(map(block.crosses, calls))]
+        return compile_steps(program, self, checkpoints + calls, steps or range(len(program)))
+
     def _generate_code(self) -> None:
-        self._run_eval = _as_function(self._eval_program, self)
-        self._run_train = _as_function(self._train_program, self) if self._train_program else self._run_eval
+        self._run_eval = self._compile(training=False)
+        differs = self._train_program or self._checkpointing
+        self._run_train = self._compile(training=True) if differs else self._run_eval
+        self._special_code: dict[object, Code] = {}
+        # The tables themselves, so that each forward sees at a glance whether any block has a hook.
+        self._scope_hooks = [table for _, scope in self._scopes() for table in hook_tables(scope)]
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        del state["_run_eval"], state["_run_train"]
-        return state
+        return {name: value for name, value in state.items() if name not in _DERIVED}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -67,42 +136,8 @@ class Subnet(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Subnet":
         # Programs never change, so a copy shares them and their code.
-        memo |= {id(program): program for program in (self._eval_program, self._train_program)}
+        shared = (self._eval_program, self._train_program, self._eval_blocks, self._train_blocks)
+        memo |= {id(item): item for item in shared}
         twin = memo[id(self)] = Subnet.__new__(Subnet)
         vars(twin).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
         return twin
-
-
-def _as_function(program: Program, owner: nn.Module) -> Callable[[nn.Module, Any], Any]:
-    graph = fx.Graph()
-    nodes: list[fx.Node] = []
-
-    def resolve(value: Any) -> Any:
-        return map_aggregate(value, lambda item: nodes[item.step] if isinstance(item, Ref) else item)
-
-    for step in program:
-        _check_names(step, owner)
-        target = step.target
-        if step.op == "call_function" and isinstance(target, str):
-            target = functions()[target]
-        nodes.append(graph.create_node(step.op, target, resolve(step.args), resolve(step.kwargs)))
-    code = graph.python_code("self")
-    namespace = dict(code.globals)
-    exec(compile(code.src, "<branchify program>", "exec"), namespace)
-    function: Callable[[nn.Module, Any], Any] = namespace["forward"]
-    return function
-
-
-def _check_names(step: Step, owner: nn.Module) -> None:
-    """fx pastes names into Python source unescaped, so each must be a name and nothing more."""
-    names = list(step.kwargs)
-    if step.op in ("placeholder", "call_method"):
-        names.append(str(step.target))
-    valid = all(name.isidentifier() and not keyword.iskeyword(name) for name in names)
-    if step.op in ("call_module", "get_attr"):
-        path = str(step.target)
-        parent, _, name = path.rpartition(".")
-        valid &= path.isprintable() and not {'"', "\\"} & set(path)
-        valid &= isinstance(getattr(owner.get_submodule(parent), name), nn.Module | Tensor)
-    if not valid:
-        raise BranchifyError(f"{step.target!r} cannot be written as a Python call. Give it a plain name.")

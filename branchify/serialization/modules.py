@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.introspect import hook_tables
 from branchify.errors import BranchifyError
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.layers import Scope
 from branchify.nn.predictor import Predictor
 from branchify.nn.stack import Stack
 from branchify.nn.subnet import Subnet
@@ -95,13 +98,15 @@ def _check_saveable(subnet: Subnet, path: str) -> None:
 def _check_hooks(module: nn.Module, path: str) -> None:
     if any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values()))):
         raise BranchifyError(f"{path or 'The model'} is lazy and has no shape yet. Run the model once first.")
-    if module._forward_pre_hooks or nn.utils.parametrize.is_parametrized(module):
+    # On these a hook cannot be what makes a layer's weight.
+    only_calls_others = isinstance(module, Scope | Ensemble)
+    if (module._forward_pre_hooks and not only_calls_others) or nn.utils.parametrize.is_parametrized(module):
         raise BranchifyError(
             f"{path or 'The model'} has a forward pre-hook or a parametrisation (weight norm, pruning), "
             "which is code and cannot be saved. Remove it first, or save the state_dict."
         )
-    if module._forward_hooks:
-        warnings.warn(f"The forward hooks of {path or 'the model'} are not saved.", stacklevel=2)
+    if any(hook_tables(module)):
+        warnings.warn(f"The hooks of {path or 'the model'} are not saved.", stacklevel=2)
 
 
 class Reader:

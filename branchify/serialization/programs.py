@@ -28,6 +28,18 @@ def check_programs(subnet: nn.Module) -> None:
     for name, program in vars(subnet).items():
         if name.endswith("_program") and program is not None:
             _check_program(program, subnet)
+        if name.endswith("_blocks") and program is not None:
+            _check_blocks(program)
+
+
+def _check_blocks(rows: Any) -> None:
+    """Blocks only say which steps belong together, so they hold positions and plain values."""
+    limits.require("blocks in one program", len(rows), limits.MAX_STEPS)
+    for path, start, stop, *values in rows:
+        is_range = type(start) is type(stop) is int and 0 < start <= stop <= limits.MAX_STEPS
+        is_plain = all(isinstance(value, _PLAIN_VALUES) for value in _leaves(values))
+        if not (isinstance(path, str | None) and is_range and is_plain):
+            raise NotAllowed(f"the block {path!r:.80} is not a range of steps")
 
 
 def _check_program(program: Any, subnet: nn.Module) -> None:
