@@ -1,6 +1,7 @@
 """The one call: check the arguments, run the phases in order, and check the result."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ from torch import nn
 from branchify._utils.checks import check_input_size
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import default_input_size, first_weight, unwrap
+from branchify._utils.randomness import OwnRandomness
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import head_cost, make_head
@@ -19,6 +21,7 @@ from branchify.rewrite.analyse.predictions import pixels_to_combine, task_shown
 from branchify.rewrite.analyse.rules import is_leaf
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.split import split as split_trace
+from branchify.rewrite.build.behaviour import keep_behaviour
 from branchify.rewrite.build.builder import Builder
 from branchify.rewrite.build.inherit import Inheritance, InheritedWeights
 from branchify.rewrite.build.initialise import FreshWeights
@@ -79,19 +82,26 @@ def transform(
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
     options = check_options(n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed)
     _check_data(source, options, data)
-    with torch.inference_mode(False), torch.random.fork_rng(devices=[], enabled=seed is not None):
-        if options.seed is not None:
-            torch.default_generator.manual_seed(options.seed)
+    seeded = nullcontext() if options.seed is None else OwnRandomness(options.seed)
+    with torch.inference_mode(False):
         if options.widths == "latency":
             require_real_weights(source)
-        inputs = None if data is None else Inputs(data, source, options.input_size)
-        rewrite = _Rewrite(source, options, inputs)
+        with seeded:
+            inputs = None if data is None else Inputs(data, source, options.input_size)
+            rewrite = _Rewrite(source, options, inputs)
+
+        def build(share: float) -> Ensemble:
+            # Seeding slows each operation, so it must not be on while candidates are timed.
+            with seeded:
+                return rewrite.build(share)
+
         if options.widths == "latency":
-            ensemble = match_latency(source, rewrite.build, options.tolerance)
+            ensemble = match_latency(source, build, options.tolerance)
         else:
-            ensemble = rewrite.build(1)
+            ensemble = build(1)
         if rewrite.fitter:
-            rewrite.fitter.fit(ensemble, rewrite.inherited[ensemble])
+            with seeded:
+                rewrite.fitter.fit(ensemble, rewrite.inherited[ensemble])
         return ensemble
 
 
@@ -164,6 +174,7 @@ class _Rewrite:
             num_classes=classes, input_size=decision.plan.input_size, calibration=None, libraries=None
         )
         info.with_changes(task=info.task or task_shown(self.traced)).attach_to(ensemble)
+        keep_behaviour(ensemble, source, self.traced, is_fresh=options.init == "fresh")
         _require_that_it_runs(ensemble)
         return ensemble
 

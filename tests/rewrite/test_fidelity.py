@@ -111,8 +111,8 @@ def test_pooling_by_the_maps_own_size_runs_at_any_size(kernel):
     ("source", "message"),
     [
         (lambda: nn.Sequential(build("resnet10t", num_classes=0)), "0 has num_classes=0"),
-        (lambda: Apply(lambda m, x: {"logits": m.net(x)}, net=small_net()), "returns a tuple, list or dict"),
-        (lambda: Apply(lambda m, x: m.net(x).squeeze(1), net=small_net(classes=1)), "even for one class"),
+        (lambda: Apply(lambda m, x: m.net(x).argmax(1), net=small_net()), "cannot be averaged"),
+        (lambda: Apply(lambda m, x: m.net(x).T, net=small_net()), "first axis must be the batch"),
         (lambda: type("Two", (nn.Sequential,), {"forward": lambda s, x, y: x})(small_net()), "images alone"),
     ],
 )

@@ -14,7 +14,8 @@ from branchify.nn.subnet import Subnet
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.whole_modules import kept_whole
-from branchify.rewrite.build.emit import branch_program, resolve, trunk_program
+from branchify.rewrite.build.emit import Script, branch_script, resolve, trunk_script
+from branchify.rewrite.build.hooks import hook_blocks, hook_layers
 from branchify.rewrite.build.initialise import FreshWeights, fit_to
 from branchify.rewrite.solve.cost_model import Choice
 from branchify.rewrite.trace.graphs import Trace
@@ -27,7 +28,7 @@ class Builder:
     def __init__(
         self, source: nn.Module, trace: Trace, channels: Channels, split: Split, fresh: FreshWeights
     ) -> None:
-        self.source, self.skeleton = source, trace.skeleton
+        self.source, self.trace, self.skeleton = source, trace, trace.skeleton
         self.channels, self.split, self.fresh = channels, split, fresh
 
     def trunk(self, choice: Choice, regrouped: bool) -> Subnet:
@@ -40,24 +41,31 @@ class Builder:
                 tied[old] = self._like(old, fit_to(old, shape), trainable=old.requires_grad)
             return tied[old]
 
-        nodes = [cut.trunk for cut in self.split.cuts]
-        programs = (trunk_program(cut, self.channels, self.skeleton, choice.sizes) for cut in self.split.cuts)
-        trunk = Subnet(self._layers(nodes, choice, fill), *programs)
-        # Norms that the user froze stay frozen until the next call of train().
-        modes = {path: module.training for path, module in self.source.named_modules()}
-        for path, module in trunk.named_modules():
-            module.training = modes.get(path, self.source.training)
-        return trunk
+        layers = self._layers([cut.trunk for cut in self.split.cuts], choice, fill)
+        scripts = [trunk_script(cut, self.channels, self.trace, choice.sizes) for cut in self.split.cuts]
+        return self._subnet(layers, scripts, is_trunk=True)
 
     def branch(self, choice: Choice, draw: Fill) -> Subnet:
-        def fill(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
-            return self._like(old, draw(path, old, shape, groups), trainable=True)
+        tied: dict[Tensor, Tensor] = {}
 
-        nodes = [cut.tail for cut in self.split.cuts]
-        programs = (
-            branch_program(cut, self.channels, self.skeleton, choice.sizes) for cut in self.split.cuts
-        )
-        return Subnet(self._layers(nodes, choice, fill), *programs).train(self.source.training)
+        def fill(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
+            if old not in tied or tied[old].shape != shape:
+                tied[old] = self._like(old, draw(path, old, shape, groups), trainable=True)
+            return tied[old]
+
+        layers = self._layers([cut.tail for cut in self.split.cuts], choice, fill)
+        scripts = [branch_script(cut, self.channels, self.trace, choice.sizes) for cut in self.split.cuts]
+        return self._subnet(layers, scripts, is_trunk=False)
+
+    def _subnet(self, layers: nn.Module, scripts: list[Script], is_trunk: bool) -> Subnet:
+        hook_layers(layers, self.source)
+        regions = [region for script in scripts for region, _ in script.blocks]
+        hook_blocks(layers, self.source, self.trace, regions, self.split.name, is_trunk)
+        # None is the path of checkpointed steps.
+        kept = {None, *(path for path, module in layers.named_modules() if isinstance(module, Scope))}
+        evaluating, training = scripts
+        blocks = ([block for _, block in script.blocks if block.path in kept] for script in scripts)
+        return Subnet(layers, evaluating.program, training.program, *blocks).train(self.source.training)
 
     def _source_tensor(self, path: str) -> Tensor:
         try:

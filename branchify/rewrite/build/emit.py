@@ -1,21 +1,31 @@
 """Write the trunk's and a branch's nodes as programs, with the branch's widths in place of literals."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx, nn
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from branchify.nn.operations import function_names
-from branchify.nn.subnet import Program, Ref, Step
+from branchify.nn.program import Block, Program, Ref, Step, steps_in
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.split import Cut
 from branchify.rewrite.analyse.whole_modules import kept_whole
 from branchify.rewrite.analyse.widths import Sizes, Width, size_of
-from branchify.rewrite.trace.node_facts import facts, storage, tensors_in
+from branchify.rewrite.trace.graphs import Trace
+from branchify.rewrite.trace.node_facts import Region, facts, storage, tensors_in
 
 
 def resolve(value: Any, sizes: Sizes) -> Any:
     return map_aggregate(value, lambda item: size_of(item, sizes) if isinstance(item, Width) else item)
+
+
+@dataclass(frozen=True)
+class Script:
+    """A program, with where each of the source's calls lies in it."""
+
+    program: Program
+    blocks: list[tuple[Region, Block]]
 
 
 class _Writer:
@@ -23,6 +33,7 @@ class _Writer:
         self.channels, self.skeleton, self.sizes = channels, skeleton, sizes
         self.steps = [Step("placeholder", "x", (), {})]
         self.refs: dict[fx.Node, Ref] = {}
+        self.starts: list[int] = []  # where the steps of each copied node begin
 
     def add(self, op: str, target: Any, args: Any = (), kwargs: Any = None) -> Ref:
         if callable(target):
@@ -44,6 +55,7 @@ class _Writer:
         whole = kept_whole(nodes, self.channels, self.skeleton)
         for node in nodes:
             op = self.channels.ops.get(node)
+            self.starts.append(len(self.steps))
             if node in whole:
                 if node is whole[node].result.node:
                     self.refs[node] = self.add("call_module", whole[node].path, [whole[node].args[0].node])
@@ -53,18 +65,45 @@ class _Writer:
                 self.refs[node] = self.add(node.op, node.target, node.args, node.kwargs)
             elif not op.dropped:
                 self.refs[node] = self.add(node.op, node.target, op.args, op.kwargs)
+        self.starts.append(len(self.steps))
+
+    def script(self, cut: Cut, regions: list[Region], is_trunk: bool) -> Script:
+        """A call that the split cuts in two ends with what crosses, and in a branch starts with that."""
+        nodes, crossing = cut.trunk if is_trunk else cut.tail, self._refs_of(_as_one(cut.crossing))
+        blocks = []
+        for region in regions:
+            positions, result = region.positions(nodes), self._refs_of(region.result)
+            in_trunk, in_tail = region.positions(cut.trunk), region.positions(cut.tail)
+            args = self._refs_of(region.args)
+            if in_trunk and in_tail:
+                args, result = (args, crossing) if is_trunk else ((crossing,), result)
+            # A call may do nothing but hand a tensor on.
+            hands_on = not in_trunk and not in_tail and steps_in(result) and is_trunk == (in_tail.start == 0)
+            start, stop = self.starts[positions.start], self.starts[positions.stop]
+            if region.path != "" and (start < stop or hands_on):
+                blocks.append((region, Block(region.path, start, stop, args, result)))
+        # Calls end from the inside out, and of two with the same steps the outer must come first.
+        return Script(tuple(self.steps), blocks[::-1])
+
+    def _refs_of(self, value: Any) -> Any:
+        """None stands for a value that this program never has."""
+        return self._plain(map_arg(value, lambda node: node if node in self.refs else None))
 
 
-def trunk_program(cut: Cut, channels: Channels, skeleton: nn.Module, sizes: Sizes) -> Program:
+def _as_one(values: list[fx.Node]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def trunk_script(cut: Cut, channels: Channels, trace: Trace, sizes: Sizes) -> Script:
     """Returns the one value that crosses the split, or a tuple when there are several."""
-    writer = _Writer(channels, skeleton, sizes)
+    writer = _Writer(channels, trace.skeleton, sizes)
     writer.copy(cut.trunk)
-    writer.add("output", "output", [cut.crossing[0] if len(cut.crossing) == 1 else tuple(cut.crossing)])
-    return tuple(writer.steps)
+    writer.add("output", "output", [_as_one(cut.crossing)])
+    return writer.script(cut, trace.regions[cut.trunk[0].graph], is_trunk=True)
 
 
-def branch_program(cut: Cut, channels: Channels, skeleton: nn.Module, sizes: Sizes) -> Program:
-    writer = _Writer(channels, skeleton, sizes)
+def branch_script(cut: Cut, channels: Channels, trace: Trace, sizes: Sizes) -> Script:
+    writer = _Writer(channels, trace.skeleton, sizes)
     overwritten = {storage(tensor) for node in cut.tail for tensor in facts(node).writes}
     for index, node in enumerate(cut.crossing):
         ref = (
@@ -78,7 +117,7 @@ def branch_program(cut: Cut, channels: Channels, skeleton: nn.Module, sizes: Siz
             ref = _clone(writer, ref, value)
         writer.refs[node] = ref
     writer.copy(cut.tail)
-    return tuple(writer.steps)
+    return writer.script(cut, trace.regions[cut.tail[0].graph], is_trunk=False)
 
 
 def _clone(writer: _Writer, ref: Ref, value: Any) -> Any:

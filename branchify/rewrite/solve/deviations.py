@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from operator import attrgetter
 
 from torch import nn
 
@@ -30,13 +29,6 @@ def trace_deviations(trace: Trace, channels: Channels, split: Split) -> Iterator
     if last in channels.ops and re.search("softmax|sigmoid", channels.ops[last].name.lower()):
         reason = f"ends in {channels.ops[last].name}, so the head averages its results and not logits"
         yield Deviation(facts(last).path or "forward", reason)
-    for path in dict.fromkeys(
-        str(n.target) for n in split.eval_cut.tail if n.op in ("call_module", "get_attr")
-    ):
-        held = attrgetter(path)(trace.skeleton)
-        weights = held.parameters() if isinstance(held, nn.Module) else [held]
-        if any(isinstance(weight, nn.Parameter) and not weight.requires_grad for weight in weights):
-            yield Deviation(path, "frozen in the source, but the branches have their own, which train")
     for cut in split.cuts:
         for node in cut.tail:
             if node in channels.unknown:

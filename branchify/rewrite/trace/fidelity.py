@@ -1,98 +1,185 @@
-"""Check a trace of users' own code against a real run: Python can tell a stand-in from a tensor."""
+"""Check the traces of users' own code against real runs: Python can tell a stand-in from a tensor.
+
+In each mode a copy of the source and a copy that runs the trace get the same input. Every module's result
+must agree, and so must the buffers and weights afterwards.
+"""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from branchify._utils.introspect import first_weight, own_tensors, private_copy
-from branchify.rewrite.trace.node_facts import Call, facts, is_users
+from branchify._utils.introspect import first_weight, hook_tables, own_tensors, private_copy
+from branchify._utils.randomness import OwnRandomness
+from branchify.rewrite.trace.node_facts import Region, facts, is_users
+from branchify.rewrite.trace.patches import checkpoints_replaced_by
+
+# By `training`: a mode's graph, and its calls in the order in which they returned.
+Traces = Mapping[bool, tuple[fx.Graph, list[Region]]]
 
 
-def first_unfaithful(
-    source: nn.Module, skeleton: nn.Module, graph: fx.Graph, calls: Sequence[Call]
-) -> str | None:
-    """The path of the first module whose traced result is not its real one, in eval mode.
+class _Differs(Exception):
+    """Holds the path of the module to blame."""
 
-    `calls` are in the order in which they returned, so an inner module comes before those around it.
-    """
+
+def first_unfaithful(source: nn.Module, skeleton: nn.Module, traces: Traces) -> tuple[str, bool] | None:
+    """The path of the innermost module that the traces get wrong, and whether that was in train mode."""
     weight = first_weight(source)
-    if weight.is_meta or not any(map(is_users, source.modules())):
+    if weight.is_meta or not any(map(_runs_users_code, source.modules())):
         return None
-    shape = facts(next(iter(graph.nodes))).value.shape
-    images = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
-    try:
-        real = _real_results(private_copy(source), images.clone())
-    except Exception:
-        return None  # with nothing to compare, the checks on shapes must do
-    # A result is compared when its call ends, since it may still change in place until then.
-    ends = {call: node for node in graph.nodes for call in facts(node).calls}
-    expected: dict[fx.Node, list[tuple[Call, Tensor]]] = defaultdict(list)
-    for call in calls:
-        result = real[call.path].popleft() if real[call.path] else None
-        if result is not None and isinstance(call.result, fx.Proxy) and call.result.node.users:
-            expected[ends.get(call, call.result.node)].append((call, result))
-
-    model = private_copy(source)
-    model.eval()
+    real, traced = _RealRun(source), private_copy(source)
     for name, constant in own_tensors(skeleton):
-        if not hasattr(model, name):
-            setattr(model, name, constant.to(weight.device))
-    comparison = _Comparison(model, graph, expected)
-    try:
-        with _repeatable():
-            comparison.run(images)
-    except Exception:
-        return comparison.suspect
+        if not hasattr(traced, name):
+            setattr(traced, name, constant.to(weight.device, copy=True))
+    graphs = [graph for graph, _ in traces.values()]
+    shape = facts(next(iter(graphs[0].nodes))).value.shape
+    generator, memory = torch.Generator().manual_seed(0), (_memory(real.model), _memory(traced))
+    for index, training in enumerate((False, True, True, False)):
+        # The last two passes are for a model that remembers the first two.
+        if index == 2 and memory == (_memory(real.model), _memory(traced)):
+            break
+        inputs = torch.rand(shape, generator=generator, device="cpu").to(weight)
+        try:
+            results = real.results(inputs.clone(), training)
+        except Exception:
+            return None  # with nothing to compare, the checks on shapes must do
+        try:
+            with _in_mode(traced, training):
+                _Comparison(traced, *traces[training], results).run(inputs)
+            _compare_state(real.model, traced, graphs)
+        except _Differs as difference:
+            return difference.args[0], training
     return None
 
 
+def _runs_users_code(module: nn.Module) -> bool:
+    return is_users(module) or "forward" in vars(module) or any(hook_tables(module))
+
+
+def _memory(model: nn.Module) -> list[object]:
+    """Changes when a forward sets an attribute, adds to a list or writes to a constant."""
+
+    def mark(value: object) -> object:
+        if isinstance(value, Tensor):
+            return id(value), value._version
+        return len(value) if isinstance(value, list | dict | set | deque) else id(value)
+
+    attributes = (item for module in model.modules() for item in vars(module).items())
+    return [mark(value) for name, value in attributes if name != "training"]
+
+
 @contextmanager
-def _repeatable() -> Iterator[None]:
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Train mode has gradients, but keeps nothing for a backward pass."""
+    model.train() if training else model.eval()
     with (
-        torch.no_grad(),
-        torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())),
+        torch.set_grad_enabled(training),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
+        checkpoints_replaced_by(nullcontext),
+        OwnRandomness(each_from_the_seed=True),
     ):
-        torch.manual_seed(0)
         yield
 
 
-def _real_results(model: nn.Module, images: Tensor) -> dict[str, deque[Tensor | None]]:
-    results: dict[str, deque[Tensor | None]] = defaultdict(deque)
-    for path, module in model.named_modules():
-        if is_users(module) or module is model:
-            module.register_forward_hook(
-                lambda _module, _args, result, path=path: results[path].append(
-                    result.clone() if isinstance(result, Tensor) else None
-                )
-            )
-    model.eval()
-    with _repeatable():
-        model(images)
-    return results
+class _RealRun:
+    def __init__(self, source: nn.Module) -> None:
+        self.model = private_copy(source)
+        self._results: dict[str, deque[Any]] = defaultdict(deque)
+        for path, module in self.model.named_modules():
+            if _runs_users_code(module) or not path:
+                module.register_forward_hook(partial(self._record, path))
+
+    def _record(self, path: str, module: nn.Module, args: object, result: object) -> None:
+        self._results[path].append(_snapshot(result))
+
+    def results(self, inputs: Tensor, training: bool) -> dict[str, deque[Any]]:
+        """What each call of the user's modules returned, by their paths."""
+        self._results = defaultdict(deque)
+        with _in_mode(self.model, training):
+            self.model(inputs)
+        return self._results
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_snapshot(item) for item in value]
+    return value.clone() if isinstance(value, Tensor) else None
+
+
+def _pairs(ours: Any, real: Any) -> Iterator[tuple[Any, Any]]:
+    """The items that stand at the same place in two results."""
+    if isinstance(ours, Mapping) and isinstance(real, dict):
+        for key in ours.keys() & real.keys():
+            yield from _pairs(ours[key], real[key])
+    elif isinstance(ours, tuple | list) and isinstance(real, list) and len(ours) == len(real):
+        for pair in zip(ours, real, strict=True):
+            yield from _pairs(*pair)
+    else:
+        yield ours, real
+
+
+def _agree(ours: object, real: object) -> bool:
+    if not isinstance(real, Tensor):
+        return real is None and not isinstance(ours, Tensor)
+    if not isinstance(ours, Tensor) or (ours.shape, ours.dtype) != (real.shape, real.dtype):
+        return False
+    if ours.requires_grad != real.requires_grad:
+        return False
+    if torch.equal(ours, real):
+        return True
+    # The same operations run on both sides, so only a GPU's order of summing can set them apart.
+    share = 1e-3 if real.element_size() >= 4 else 1e-2
+    largest = real.detach().nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(ours, real, rtol=0, atol=share * largest, equal_nan=True)
 
 
 class _Comparison(fx.Interpreter):
-    """Raises at the first difference, with `suspect` naming the module."""
+    """Runs a graph, and raises `_Differs` at the first call whose result is not the real one."""
 
     def __init__(
-        self, model: nn.Module, graph: fx.Graph, expected: dict[fx.Node, list[tuple[Call, Tensor]]]
+        self, model: nn.Module, graph: fx.Graph, regions: list[Region], real: dict[str, deque[Any]]
     ) -> None:
         super().__init__(model, graph=graph)
-        self.expected, self.suspect = expected, ""
-        self.results = dict.fromkeys(call.result.node for pairs in expected.values() for call, _ in pairs)
+        self.extra_traceback = False
+        nodes = list(graph.nodes)
+        self.due: dict[fx.Node, list[tuple[str, fx.Node, Any]]] = defaultdict(list)
+        for region in regions:
+            if region.path is None or not real.get(region.path):
+                continue
+            # A result is compared when its call ends, since it may still change in place until then.
+            last = nodes[region.positions(nodes).stop - 1]
+            for node, expected in _pairs(region.result, real[region.path].popleft()):
+                if isinstance(node, fx.Node) and node.users:
+                    self.due[last].append((region.path, node, expected))
+        self.kept = {node: None for checks in self.due.values() for _, node, _ in checks}
 
     def run_node(self, n: fx.Node) -> Any:
-        self.suspect = facts(n).path
-        result = super().run_node(n)
-        if n in self.results:
-            self.results[n] = result
-        for call, real in self.expected.get(n, ()):
-            self.suspect = call.path
-            torch.testing.assert_close(
-                self.results[call.result.node], real, rtol=1e-2, atol=1e-4, equal_nan=True
-            )
+        try:
+            result = super().run_node(n)
+        except Exception as error:
+            raise _Differs(facts(n).path) from error
+        if n in self.kept:
+            self.kept[n] = result
+        for path, node, expected in self.due.pop(n, ()):
+            if not all(_agree(*pair) for pair in _pairs(self.kept[node], expected)):
+                raise _Differs(path)
         return result
+
+
+def _compare_state(real: nn.Module, traced: nn.Module, graphs: list[fx.Graph]) -> None:
+    """The tensors that the ensemble will hold. An auxiliary head that was dropped may fall behind."""
+    used = {str(n.target) for graph in graphs for n in graph.nodes if n.op in ("call_module", "get_attr")}
+    for path, module in real.named_modules():
+        parts = path.split(".")
+        is_called = any(".".join(parts[:depth]) in used for depth in range(1, len(parts) + 1))
+        ours = dict(own_tensors(traced.get_submodule(path)))
+        for name, tensor in own_tensors(module):
+            is_held = is_called or f"{path}.{name}".lstrip(".") in used
+            if is_held and not _agree(ours.get(name), tensor):
+                raise _Differs(path)

@@ -1,12 +1,10 @@
 """Trace a weightless copy of the source, once in each mode, and explain why where that cannot be done."""
 
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -14,11 +12,13 @@ from branchify._utils.checks import InputSize
 from branchify._utils.introspect import advice_on_input_size, first_weight, format_size, private_copy
 from branchify.errors import BranchifyError, summarise
 from branchify.rewrite.trace.classifier import count_classes, keep_eval_logits, keep_train_logits, logits_node
+from branchify.rewrite.trace.draws import ADVICE, python_random_state, this_thread_drew
 from branchify.rewrite.trace.fidelity import first_unfaithful
-from branchify.rewrite.trace.node_facts import DoesNotRun
+from branchify.rewrite.trace.node_facts import DoesNotRun, Region, Untraceable
+from branchify.rewrite.trace.patches import ONE_TRACE_AT_A_TIME
 from branchify.rewrite.trace.proxy import DataDependent
 from branchify.rewrite.trace.supported import require_cnn
-from branchify.rewrite.trace.tracer import Untraceable, ValueTracer
+from branchify.rewrite.trace.tracer import ValueTracer
 
 # More than one, so that the batch axis never passes for a broadcast one and norms can train.
 BATCH = 2
@@ -35,6 +35,11 @@ class Trace:
     train_graph: fx.Graph
     input_size: InputSize
     classes: int
+    regions: dict[fx.Graph, list[Region]]  # each graph's calls, in the order in which they ended
+    traced_hooks: set[tuple[str, int]]  # those that are part of the graphs, by module path and key
+    always_eval: list[str]  # the modules that the source's own train() leaves in eval mode
+    always_train: list[str]  # and those that its eval() leaves in train mode
+    losses: dict[str, str]  # by path, what a module does and its trace does not
 
     @property
     def graphs(self) -> tuple[fx.Graph, fx.Graph]:
@@ -43,28 +48,71 @@ class Trace:
 
 def trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
     """`is_leaf` names the modules that are called as they are, and not traced into."""
+    _refuse_torchscript(model)
     require_cnn(model)
+    with ONE_TRACE_AT_A_TIME:
+        return _trace(model, input_size, is_leaf)
+
+
+def _trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
     skeleton = private_copy(model, "meta")
     for module in skeleton.modules():
         _register_plain_tensors(module)
     example = torch.empty(BATCH, *input_size, dtype=first_weight(skeleton).dtype, device="meta")
     opaque: set[nn.Module] = set()
+
+    def record(keep_outputs: Callable[[fx.Graph], None]) -> ValueTracer:
+        tracer, random_state = ValueTracer(model, example, is_leaf, opaque), python_random_state()
+        with _explained(tracer):
+            keep_outputs(tracer.trace(skeleton))
+        if this_thread_drew(
+            random_state, lambda: ValueTracer(model, example, is_leaf, opaque).trace(skeleton)
+        ):
+            raise BranchifyError(
+                "The model's forward draws random numbers from Python or NumPy, and a trace would freeze "
+                f"them. {ADVICE}."
+            )
+        return tracer
+
     # Until no more modules prove opaque: one that does so late must be opaque in both graphs.
     while True:
-        skeleton.train(False)
-        with _explained(tracer := ValueTracer(example, is_leaf, opaque)):
-            eval_graph = tracer.trace(skeleton)
-            keep_eval_logits(eval_graph, BATCH)
-        known = len(opaque)
-        if (path := first_unfaithful(model, skeleton, eval_graph, tracer.finished)) is not None:
-            opaque.add(_to_keep_whole(skeleton, path, opaque, is_leaf))
-        skeleton.train(True)
-        with _explained(tracer := ValueTracer(example, is_leaf, opaque)):
-            train_graph = tracer.trace(skeleton)
-            keep_train_logits(train_graph, logits_node(eval_graph))
-        if len(opaque) == known:
-            classes = count_classes(eval_graph, input_size)
-            return Trace(skeleton, eval_graph, train_graph, input_size, classes)
+        skeleton.eval()
+        always_train = _paths_in_mode(skeleton, training=True)
+        evaluating = record(lambda graph: keep_eval_logits(graph, BATCH))
+        eval_graph, known = evaluating.graph, len(opaque)
+        skeleton.train()
+        training = record(partial(keep_train_logits, eval_logits=logits_node(eval_graph)))
+        if len(opaque) > known:
+            continue
+        traces = {False: (eval_graph, evaluating.regions), True: (training.graph, training.regions)}
+        if fault := first_unfaithful(model, skeleton, traces):
+            opaque.add(_to_keep_whole(skeleton, *fault, opaque, is_leaf))
+            continue
+        return Trace(
+            skeleton,
+            eval_graph,
+            training.graph,
+            input_size,
+            classes=count_classes(eval_graph, input_size),
+            regions=dict(traces.values()),
+            traced_hooks=evaluating.traced_hooks | training.traced_hooks,
+            always_eval=_paths_in_mode(skeleton, training=False),
+            always_train=always_train,
+            losses=evaluating.losses | training.losses,
+        )
+
+
+def _refuse_torchscript(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise BranchifyError(
+                f"{path} is a TorchScript module, which cannot be resized or saved. Put the module that it "
+                "was made from in its place, or build the model with PYTORCH_JIT=0 in the environment."
+            )
+
+
+def _paths_in_mode(skeleton: nn.Module, training: bool) -> list[str]:
+    return [path for path, module in skeleton.named_modules() if module.training == training]
 
 
 def _register_plain_tensors(module: nn.Module) -> None:
@@ -75,21 +123,24 @@ def _register_plain_tensors(module: nn.Module) -> None:
             module.register_buffer(name, value, persistent=False)
 
 
-def _to_keep_whole(skeleton: nn.Module, path: str, opaque: set[nn.Module], is_leaf: IsLeaf) -> nn.Module:
+def _to_keep_whole(
+    skeleton: nn.Module, path: str, training: bool, opaque: set[nn.Module], is_leaf: IsLeaf
+) -> nn.Module:
     """The module at `path`, or the one around it if it was called as it is and so got the wrong input."""
     while path and ((module := skeleton.get_submodule(path)) in opaque or is_leaf(module)):
         path = path.rpartition(".")[0]
     if not path:
         raise BranchifyError(
-            f"{type(skeleton).__name__}.forward gives another result when traced than when run. It probably "
-            "tests a tensor's type or device: move that code into a small module of its own."
+            f"{type(skeleton).__name__}.forward gives another result when traced than when run, in "
+            f"{'train' if training else 'eval'} mode. It probably tests a tensor's type, device or "
+            "requires_grad, or remembers an earlier call: move that code into a small module of its own."
         )
     return skeleton.get_submodule(path)
 
 
 @contextmanager
 def _explained(tracer: ValueTracer) -> Iterator[None]:
-    size, random_before = format_size(tracer.example.shape[1:]), _random_state()
+    size = format_size(tracer.example.shape[1:])
     try:
         yield
     except DoesNotRun as failure:
@@ -112,15 +163,6 @@ def _explained(tracer: ValueTracer) -> Iterator[None]:
             f"{_running(tracer)} failed when traced at input size {size} ({summarise(error)}). "
             "Check the input_size; if the model runs at it, move the failing code into a small module."
         ) from error
-    if _random_state() != random_before:
-        raise BranchifyError(
-            "The model's forward draws random numbers that do not depend on its input, and a trace would "
-            "freeze them. Draw them from the input, as torch.rand_like(x) does, or use DropPath or Dropout."
-        )
-
-
-def _random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 def _running(tracer: ValueTracer) -> str:

@@ -1,5 +1,8 @@
 """What tracing learns about each node, by running it on meta tensors."""
 
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate, map_arg
 
 from branchify._utils.introspect import private_copy, tensors_of
+from branchify._utils.randomness import OwnRandomness
 
 # Their modules run on the meta device, and the tests of the zoo cover their forwards.
 _LIBRARIES = ("torch.nn.", "timm.", "torchvision.models.", "torchvision.ops.", "branchify.")
@@ -22,6 +26,22 @@ class Call:
     result: Any = None
 
 
+@dataclass(frozen=True)
+class Region:
+    """The nodes that were made during one call of a module, or with no path, of a checkpointed function."""
+
+    path: str | None
+    orders: range
+    args: tuple[Any, ...] = ()  # with nodes for tensors, like the result
+    result: Any = None
+    gradient_hook: Callable[..., Any] | None = None  # for a tensor's `register_hook`, which makes no nodes
+
+    def positions(self, nodes: list[fx.Node]) -> range:
+        """Where it lies among some of the graph's nodes, which are in order."""
+        ends = (self.orders.start, self.orders.stop)
+        return range(*(bisect_left(nodes, end, key=lambda node: facts(node).order) for end in ends))
+
+
 @dataclass
 class Facts:
     """What tracing learned about a node."""
@@ -30,6 +50,7 @@ class Facts:
     calls: tuple[Call, ...]
     reads_image: bool  # as opposed to a value made from weights alone
     writes: list[Tensor] = field(default_factory=list)
+    order: int = 0  # how many nodes were made before it
 
     @property
     def path(self) -> str:
@@ -51,8 +72,8 @@ def is_users(module: nn.Module) -> bool:
 
 
 def storage(tensor: Tensor) -> int:
-    """The same number for a tensor and all its views."""
-    return id(tensor if tensor._base is None else tensor._base)
+    """The same number for a tensor and all its views, `.data` and `.detach()` among them."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -61,6 +82,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, tuple | list):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
+
+
+class Untraceable(Exception):
+    """A trace would lose something. The message says what the module does, and one way round."""
 
 
 class DoesNotRun(Exception):
@@ -78,10 +103,13 @@ def evaluate(node: fx.Node, module: nn.Module | None) -> Any:
     if node.op == "call_method":
         # Meta tensors cannot be moved, and moving changes no shape.
         return args[0] if target in ("cpu", "cuda") else getattr(args[0], target)(*args[1:], **kwargs)
+    is_users_code = _is_users_function(target) if module is None else is_users(module)
     try:
-        return _to_meta(target(*args, **kwargs))
-    except Exception:
-        if not (_is_users_function(target) if module is None else is_users(module)):
+        with OwnRandomness() if is_users_code else nullcontext():
+            return _to_meta(target(*args, **kwargs))
+    except Exception as error:
+        # Some of torch's layers read a value too, as a BatchNorm without momentum does its count.
+        if not is_users_code and (module is None or "meta" not in str(error).lower()):
             raise
     # Code that is called as it is, and not traced into, may read its input: it gets real zeros.
     args, kwargs = map_aggregate((args, kwargs), _to_zeros)
@@ -90,7 +118,7 @@ def evaluate(node: fx.Node, module: nn.Module | None) -> Any:
         for _, tensor in tensors_of(twin):
             tensor.data.zero_()
         target = twin.forward
-    with torch.random.fork_rng(devices=[]):
+    with OwnRandomness():
         return _to_meta(target(*args, **kwargs))
 
 

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from branchify.nn.operations import expect
-from branchify.rewrite.trace.node_facts import DoesNotRun, facts
+from branchify.rewrite.trace.node_facts import DoesNotRun, Untraceable, facts
 
 
 class DataDependent(Exception):
@@ -27,12 +28,22 @@ class ValueProxy(fx.Proxy):
         found = getattr(value, name)
         if name in ("ndim", "dim", "ndimension"):
             return found
+        if name == "requires_grad":
+            # Activations are traced as they are in training. `fidelity` finds code that this misleads.
+            return found if self.node.op == "get_attr" else True
+        if name == "register_hook":
+            return partial(self.tracer.hook_gradient, self)  # type: ignore[attr-defined]
         if name == "device" and self.node.op == "get_attr":
             # Or the weight would be copied to wherever its device is asked for.
             return self.tracer.current_device()  # type: ignore[attr-defined]
         if callable(found):
             return super().__getattr__(name)
         return self.tracer.create_proxy("call_function", getattr, (self, name), {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "requires_grad", "grad"):
+            raise Untraceable(f"assigns to a tensor's .{name}, which a trace would miss. Work in place")
+        super().__setattr__(name, value)
 
     def __bool__(self) -> bool:
         value = facts(self.node).value
@@ -43,18 +54,21 @@ class ValueProxy(fx.Proxy):
 
     def __index__(self) -> int:
         value = _settle(self)
-        next(iter(reversed(self.node.graph.nodes))).meta["asked_at"] = _callers_instruction()
+        guard = next(iter(reversed(self.node.graph.nodes)))
+        guard.meta["asked_at"] = _callers_instruction()
         return operator.index(value)
 
     @classmethod
     def __torch_function__(cls, orig_method: Any, types: Any, args: Any = None, kwargs: Any = None) -> Any:
         # torch asks each size for its number while it picks an overload, and then hands the call to us.
         # Nothing was decided by that number, so its guard goes.
-        proxies: list[Any] = []
-        map_aggregate((args, kwargs), proxies.append)
-        graph, here = next(p for p in proxies if isinstance(p, cls)).node.graph, _callers_instruction()
-        for node in list(takewhile(lambda node: node.meta.get("asked_at") == here, reversed(graph.nodes))):
-            graph.erase_node(node)
+        items: list[Any] = []
+        map_aggregate((args, kwargs), items.append)
+        graph = next(item for item in items if isinstance(item, cls)).node.graph
+        this_call = _callers_instruction()
+        guards = takewhile(lambda node: node.meta.get("asked_at") == this_call, reversed(graph.nodes))
+        for guard in list(guards):
+            graph.erase_node(guard)
         return super().__torch_function__(orig_method, types, args, kwargs)
 
     def __int__(self) -> int:
@@ -91,8 +105,20 @@ class ValueProxy(fx.Proxy):
 
 
 def _callers_instruction() -> tuple[object, int]:
-    frame = sys._getframe(2)
-    return frame.f_code, frame.f_lasti
+    """Where the model's code is: the same for everything that torch does to serve one of its calls."""
+    model_frame = sys._getframe(2)  # past this function and the proxy's method
+    return model_frame.f_code, model_frame.f_lasti
+
+
+def nodes_of(value: Any) -> Any:
+    """A module's arguments or result as they are now: nodes for proxies, and None for what is not data."""
+    if isinstance(value, fx.Proxy):
+        return value.node
+    if isinstance(value, dict):
+        return {key: nodes_of(item) for key, item in value.items() if type(key) in (int, str)}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(nodes_of, value))
+    return value if type(value) in (bool, int, float, str) else None
 
 
 def length(item: Any) -> Any:

@@ -1,5 +1,7 @@
 """An fx tracer that runs each operation on meta tensors as it records it, so that shapes are known."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
@@ -7,68 +9,71 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate
+from torch.utils.hooks import RemovableHandle
 
 from branchify._utils.introspect import tensors_of
-from branchify._utils.meta_kernels import FastMeta
-from branchify.nn.operations import functions
+from branchify.rewrite.trace.draws import NoFrozenDraws
+from branchify.rewrite.trace.hooks import bound_to_source, hooks_sorted, originals_of
 from branchify.rewrite.trace.node_facts import (
     Call,
     DoesNotRun,
     Facts,
+    Region,
+    Untraceable,
     evaluate,
     facts,
     is_users,
     module_of,
     tensors_in,
 )
-from branchify.rewrite.trace.proxy import DataDependent, ValueProxy, is_instance, length
+from branchify.rewrite.trace.patches import (
+    checkpoints_replaced_by,
+    factories_recorded,
+    show_values_to_builtins,
+)
+from branchify.rewrite.trace.proxy import DataDependent, ValueProxy, nodes_of
+from branchify.rewrite.trace.state import stateless
 
-_TAKE_SIZES = ("zeros", "ones", "empty", "full", "rand", "randn", "arange", "linspace", "eye")
-
-
-class Untraceable(Exception):
-    """A trace would lose something. The message says what the module does, and one way round."""
+_AUTOCAST = "its torch.autocast block is not kept; put autocast around the call of the ensemble"
 
 
 class ValueTracer(fx.Tracer):
-    """Traces `model(example)`. An operation that fails is recorded too: it may turn out to be unused.
+    """Traces `skeleton(example)`. An operation that fails is recorded too: it may turn out to be unused.
 
     A module that cannot be traced into is added to `opaque`, and recorded as one call.
     """
 
     proxy_buffer_attributes = True
 
-    def __init__(self, example: Tensor, is_leaf: Callable[[nn.Module], bool], opaque: set[nn.Module]) -> None:
+    def __init__(
+        self, source: nn.Module, example: Tensor, is_leaf: Callable[[nn.Module], bool], opaque: set[nn.Module]
+    ) -> None:
         super().__init__()
-        self.example = example
-        self.is_leaf = is_leaf
-        self.opaque = opaque
-        self.calls: list[Call] = []
-        self.finished: list[Call] = []
+        self.source, self.example, self.is_leaf, self.opaque = source, example, is_leaf, opaque
+        self.calls: list[Call] = []  # those that are running
+        self.regions: list[Region] = []  # in the order in which they ended
+        self.traced_hooks: set[tuple[str, int]] = set()  # by their module's path and their key in it
+        self.losses: dict[str, str] = {}  # by path, what a module does and its trace does not
+        self.nodes_made = 0
         self.evaluating = False
+        self.thread = threading.get_ident()
         self.patches = ExitStack()
+
+    def is_tracing(self) -> bool:
+        """fx sends us the modules of every thread, and those that run inside a leaf."""
+        return not self.evaluating and threading.get_ident() == self.thread
 
     def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
         self.held = [tensor for _, tensor in tensors_of(root)]
-        with self.patches, torch.enable_grad(), FastMeta():
-            for name in _TAKE_SIZES:
-                self._record_calls_of(name)
+        self.autocast_depth = _autocast_depth()
+        with (
+            self.patches,
+            factories_recorded(),
+            checkpoints_replaced_by(self._checkpointed),
+            NoFrozenDraws(self.is_tracing),
+            torch.enable_grad(),
+        ):
             return super().trace(root)
-
-    def _record_calls_of(self, name: str) -> None:
-        """`torch.zeros(batch, 8)` would turn each size into a number before fx could see the call."""
-        factory = functions()[f"torch.{name}"]
-
-        def record(*args: Any, **kwargs: Any) -> Any:
-            items: list[Any] = []
-            map_aggregate((args, kwargs), items.append)
-            if any(isinstance(item, fx.Proxy) for item in items):
-                return self.create_proxy("call_function", factory, args, kwargs)
-            return factory(*args, **kwargs)
-
-        self.patches.callback(setattr, torch, name, factory)
-        setattr(torch, name, record)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         # Calling the model, not its forward, keeps its hooks and its other arguments' defaults.
@@ -81,7 +86,7 @@ class ValueTracer(fx.Tracer):
         return ValueProxy(node, self)
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, fx.Proxy]) -> Any:
-        if self.evaluating:
+        if not self.is_tracing():
             return attr_val
         # No cache: a read belongs to the module that makes it.
         return super().getattr(attr, attr_val, {})
@@ -89,46 +94,69 @@ class ValueTracer(fx.Tracer):
     def call_module(
         self, m: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self.evaluating:
+        if not self.is_tracing():
             return forward(*args, **kwargs)
         if self.submodule_paths is not None and m not in self.submodule_paths:
             # Made inside forward, like nn.ReLU()(x): it has no name to be called by.
             return m.forward(*args, **kwargs)
         call = Call(self.path_of_module(m), (*args, *kwargs.values()))
-        callers, node_count, is_leaf = self.calls, len(self.graph.nodes), self.is_leaf_module(m, call.path)
+        callers, start, given = self.calls, self.nodes_made, nodes_of(call.args)
+        is_leaf, ended = self.is_leaf_module(m, call.path), len(self.regions)
         self.calls = [*callers, call]
-        finished = len(self.finished)
         try:
             if is_leaf:
                 call.result = self.create_proxy("call_module", call.path, args, kwargs)
             else:
-                self._show_values_to_builtins(m)
-                with _stateless(m):
+                with self._inside(m, call.path):
                     call.result = forward(*args, **kwargs)
         except (DataDependent, DoesNotRun):
             raise
         except Exception:
             if is_leaf or m is self.root:
                 raise
-            for node in reversed(list(self.graph.nodes)[node_count:]):
-                self.graph.erase_node(node)
-            del self.finished[finished:]
+            self._forget_since(start, call.path)
+            del self.regions[ended:]
             self.opaque.add(m)
             self.calls = callers
             return self.call_module(m, forward, args, kwargs)
         self.calls = callers
-        self.finished.append(call)
+        self.regions.append(Region(call.path, range(start, self.nodes_made), given, nodes_of(call.result)))
         return call.result
 
-    def _show_values_to_builtins(self, module: nn.Module) -> None:
-        """Let `len(x)` and `isinstance(x, Tensor)` in the module's file answer as they do on a real run."""
-        names = getattr(module.forward, "__globals__", None)
-        if names is None or names.get("__name__", "").startswith("torch."):
-            return
-        for name, replacement in (("len", length), ("isinstance", is_instance)):
-            if name not in names:
-                names[name] = replacement
-                self.patches.callback(names.pop, name)
+    @contextmanager
+    def _inside(self, module: nn.Module, path: str) -> Iterator[None]:
+        def stored(name: str) -> None:
+            self.losses[path] = (
+                f"its forward stores self.{name}, and the ensemble does not; read it with a hook"
+            )
+
+        show_values_to_builtins(module, self.patches)
+        with (
+            hooks_sorted(module, self.graph, lambda key: self.traced_hooks.add((path, key))),
+            stateless(module, stored),
+        ):
+            yield
+
+    def _forget_since(self, order: int, path: str) -> None:
+        for node in reversed(self.graph.nodes):
+            if facts(node).order >= order:
+                self.graph.erase_node(node)
+        self.losses = {at: loss for at, loss in self.losses.items() if not f"{at}.".startswith(f"{path}.")}
+
+    @contextmanager
+    def _checkpointed(self) -> Iterator[None]:
+        start = self.nodes_made
+        yield
+        self.regions.append(Region(None, range(start, self.nodes_made)))
+
+    def hook_gradient(self, tensor: fx.Proxy, hook: Callable[..., Any]) -> RemovableHandle:
+        """Stands for `tensor.register_hook(hook)`."""
+        mode, count = "train" if self.root.training else "eval", len(self.regions)
+        path = f"{self.calls[-1].path}.{mode}_gradient_hook_{count}".lstrip(".")
+        hook = bound_to_source(hook, originals_of(self.root, self.source))
+        here = range(self.nodes_made, self.nodes_made)
+        self.regions.append(Region(path, here, (tensor.node,), tensor.node, hook))
+        return RemovableHandle(OrderedDict())
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, torch.device) and a.type == "meta":
@@ -147,7 +175,9 @@ class ValueTracer(fx.Tracer):
         node = super().create_node(*args, **kwargs)
         sources = [facts(source) for source in node.all_input_nodes]
         reads_image = node.op == "placeholder" or any(source.reads_image for source in sources)
-        known = node.meta["branchify"] = Facts(None, tuple(self.calls), reads_image)
+        known = node.meta["branchify"] = Facts(None, tuple(self.calls), reads_image, order=self.nodes_made)
+        self.nodes_made += 1
+        self._notice_autocast()
         given = [source.value for source in sources]
         known.value = next((value for value in given if isinstance(value, DoesNotRun)), None)
         if known.value is not None:
@@ -170,6 +200,14 @@ class ValueTracer(fx.Tracer):
         known.writes = [tensor for tensor, version in versions if tensor._version != version]
         return node
 
+    def _notice_autocast(self) -> None:
+        """Once, for the nearest module of the user's."""
+        if _autocast_depth() > self.autocast_depth and _AUTOCAST not in self.losses.values():
+            paths = (call.path for call in reversed(self.calls))
+            path = next((path for path in paths if is_users(self.root.get_submodule(path))), None)
+            if path is not None:
+                self.losses[path] = _AUTOCAST
+
     def _evaluate(self, node: fx.Node) -> Any:
         if node.op == "placeholder":
             return self.example
@@ -180,25 +218,6 @@ class ValueTracer(fx.Tracer):
         return evaluate(node, module_of(node, self.root))
 
 
-@contextmanager
-def _stateless(module: nn.Module) -> Iterator[None]:
-    """A forward that counts its calls or rebinds a buffer would do so only once, while it is traced."""
-
-    def state() -> dict[str, object]:
-        numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
-        return numbers | {name: id(buffer) for name, buffer in module._buffers.items()}
-
-    if not is_users(module):
-        yield
-        return
-    attributes, buffers, before = dict(vars(module)), dict(module._buffers), state()
-    try:
-        yield
-        after = state()
-    finally:
-        module._buffers.update(buffers)
-        vars(module).update(attributes)
-    if changed := [name for name in before if after.get(name, before[name]) != before[name]]:
-        raise Untraceable(
-            f"assigns to self.{changed[0]}, which a trace would freeze. Update a buffer in place"
-        )
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

@@ -1,0 +1,78 @@
+"""Give a new ensemble what its source does beside computing, and say what it cannot have."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import nn
+
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.plan import Deviation, describe_deviations
+from branchify.nn.subnet import Subnet
+from branchify.rewrite.build.hooks import copy_hooks, untraced_hooks
+from branchify.rewrite.trace.graphs import Trace
+
+_THAWED = "frozen in the source, but the branches have their own, which train"
+
+
+def keep_behaviour(ensemble: Ensemble, source: nn.Module, trace: Trace, *, is_fresh: bool) -> None:
+    """`is_fresh` says that the branches' weights were drawn anew, so that nothing in them may be frozen."""
+    copy_hooks(source, ensemble, untraced_hooks(source, "", trace).__contains__)
+    # A model that is frozen throughout was loaded for inference, which says nothing about training it.
+    is_for_inference = not any(parameter.requires_grad for parameter in source.parameters())
+    thawed: list[str] = []
+    for part in (ensemble.trunk, *ensemble.branches):
+        assert isinstance(part, Subnet)
+        is_branch = part is not ensemble.trunk
+        thawed += _keep_frozen(part, trace.skeleton, thaw_all=is_branch and (is_fresh or is_for_inference))
+        thawed += _keep_modes(part, source, trace, is_fresh=is_branch and is_fresh)
+        _keep_weight_hooks(part, source)
+
+    notes = [Deviation(path, _THAWED) for path in dict.fromkeys(thawed)]
+    lost = [Deviation(path or "forward", loss) for path, loss in trace.losses.items()]
+    for line in describe_deviations(lost if is_fresh or is_for_inference else lost + notes, most_places=3):
+        warnings.warn(f"The ensemble differs from its source at {line}.", stacklevel=2)
+    ensemble.plan = replace(ensemble.plan, deviations=(*ensemble.plan.deviations, *notes, *lost))
+
+
+def _keep_frozen(part: Subnet, skeleton: nn.Module, thaw_all: bool) -> Iterator[str]:
+    """Yields the layers that train although the source's do not."""
+    old = dict(skeleton.named_parameters(remove_duplicate=False))
+    for path, module in part.named_modules():
+        own = dict(module.named_parameters(path, recurse=False))
+        frozen = [parameter for name, parameter in own.items() if not old[name].requires_grad]
+        # A layer that lost some of its inputs has to learn to do without them.
+        lost_inputs = any(p.shape[1:] != old[name].shape[1:] and p.ndim > 1 for name, p in own.items())
+        if not thaw_all and not lost_inputs:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+        if any(parameter.requires_grad for parameter in frozen):
+            yield path or "forward"
+
+
+def _keep_modes(part: Subnet, source: nn.Module, trace: Trace, is_fresh: bool) -> list[str]:
+    """Follow the source's own `train()`, and its present modes. Gives the norms that no longer stay fixed."""
+    modules = {path: module for path, module in part.named_modules() if path}
+    # New statistics have to be measured before they can be kept.
+    unmeasured = {path for path, module in modules.items() if is_fresh and _has_statistics(module)}
+    part.pin_modes(
+        [path for path in trace.always_eval if path in modules and path not in unmeasured],
+        [path for path in trace.always_train if path in modules],
+    )
+    part.train(source.training)
+    for path, old in source.named_modules():
+        if path in modules and path not in unmeasured:
+            modules[path].training = old.training
+    return [path for path in trace.always_eval if path in unmeasured]
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
+
+
+def _keep_weight_hooks(part: Subnet, source: nn.Module) -> None:
+    old = dict(source.named_parameters(remove_duplicate=False))
+    for name, parameter in part.named_parameters():
+        hooks = old[name]._backward_hooks if parameter.requires_grad else None
+        for hook in (hooks or {}).values():
+            parameter.register_hook(hook)

@@ -1,0 +1,89 @@
+"""The source's hooks while it is traced.
+
+One that changes a value becomes part of the trace. One that only looks is left for the ensemble to call.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import takewhile
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import fx, nn
+
+from branchify._utils.introspect import hook_tables
+from branchify.nn.operations import expect
+from branchify.rewrite.trace.node_facts import DoesNotRun, Untraceable, facts
+
+Hook = Callable[..., Any]
+
+
+@contextmanager
+def hooks_sorted(module: nn.Module, graph: fx.Graph, traced: Callable[[int], None]) -> Iterator[None]:
+    """While the module is called, `traced` gets the key of each hook that changes a value."""
+    before, after, *backward = tables = hook_tables(module)
+    originals = [dict(table) for table in tables]
+    for table in (before, after):
+        for key, hook in table.items():
+            table[key] = partial(_run, hook, table is before, graph, partial(traced, key))
+    for table in backward:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, originals, strict=True):
+            table.update(hooks)
+
+
+def _run(hook: Hook, is_pre_hook: bool, graph: fx.Graph, changes: Callable[[], None], *args: Any) -> Any:
+    last = next(iter(reversed(graph.nodes)))
+    try:
+        result = hook(*args)
+    except DoesNotRun:
+        raise
+    except Exception:
+        result = None  # it needs real values, as one that logs or stores them does
+    added = list(takewhile(lambda node: node is not last, reversed(graph.nodes)))
+    given = args[1] if is_pre_hook else args[-1]
+    is_handed_back = result is given or (is_pre_hook and len(given) == 1 and result is given[0])
+    if (result is not None and not is_handed_back) or any(facts(node).writes for node in added):
+        changes()
+        return result
+    # What it asked about sizes decided nothing.
+    for node in added:
+        if node.target is expect:
+            graph.erase_node(node)
+    return None
+
+
+def originals_of(skeleton: nn.Module, source: nn.Module) -> dict[int, object]:
+    """The source's modules and their attributes, by the id of their copies in the skeleton."""
+    originals: dict[int, object] = {}
+    for copied, module in zip(skeleton.modules(), source.modules(), strict=True):
+        originals[id(copied)] = module
+        held = ((value, vars(module).get(name)) for name, value in vars(copied).items())
+        originals |= {id(twin): value for twin, value in held if _is_record(twin)}
+    return originals
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, list | dict | set) or hasattr(value, "__dict__")
+
+
+def bound_to_source(hook: Any, originals: dict[int, object]) -> Any:
+    """A hook that the skeleton's forward made would store its gradients where nobody can read them."""
+    if isinstance(hook, fx.Proxy):
+        raise Untraceable("gives register_hook a function that holds another tensor. Hook a module instead")
+    again = partial(bound_to_source, originals=originals)
+    if id(hook) in originals:
+        return originals[id(hook)]
+    if isinstance(hook, MethodType | BuiltinMethodType) and id(hook.__self__) in originals:
+        return getattr(originals[id(hook.__self__)], hook.__name__)
+    if isinstance(hook, partial):
+        return partial(again(hook.func), *map(again, hook.args), **hook.keywords)
+    if isinstance(hook, FunctionType) and (hook.__closure__ or hook.__defaults__):
+        cells = tuple(CellType(again(cell.cell_contents)) for cell in hook.__closure__ or ())
+        defaults = tuple(map(again, hook.__defaults__ or ()))
+        return FunctionType(hook.__code__, hook.__globals__, hook.__name__, defaults, cells)
+    return hook
