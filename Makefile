@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-zoo lint
+.PHONY: demo test test-zoo test-floors lint
 
 demo: .venv/installed
 	$(BIN)/branchify audit resnet50
@@ -11,6 +11,12 @@ test: .venv/installed
 
 test-zoo: .venv/installed
 	$(BIN)/pytest -m zoo
+
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	$(PYTHON) .ci/floors.py > .venv-floors/constraints.txt
+	.venv-floors/bin/pip install -c .venv-floors/constraints.txt -e ".[dev]"
+	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Accuracy against time in ONNX Runtime. Run `networks` first, then `export`, then `time` on a quiet machine."""
+"""Accuracy against time in ONNX Runtime. Run `networks`, then `export`, then `time` on a quiet machine."""
 
 from pathlib import Path
 
