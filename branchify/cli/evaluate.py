@@ -8,20 +8,36 @@ from typing import Annotated
 
 import typer
 
-from branchify.cli.parsing import DATA_HELP
-from branchify.cli.scores import print_scores
+from branchify.cli.parsing import DATA_HELP, RUN_HELP, TASK_HELP
+from branchify.cli.scores import print_summary
 from branchify.errors import BranchifyError
 from branchify.evaluation import exports
 from branchify.evaluation.evaluate import evaluate as run_evaluation
 from branchify.models.spec import build_for_counting
+from branchify.nn.task import TaskKind
 from branchify.training.run_folder import RunFolder
 
 
 def evaluate(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or the model file in it.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help=RUN_HELP)],
     data: Annotated[str, typer.Option(metavar="DIR", help=DATA_HELP)],
     split: Annotated[
         str | None, typer.Option(help="train, val or test.", show_default="test, else val")
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="Compare with this model, on the same images.")
+    ] = None,
+    novel: Annotated[Path | None, typer.Option(metavar="DIR", help="Images of no known class.")] = None,
+    risk: Annotated[
+        float | None,
+        typer.Option(
+            help="Give the share accepted at this error rate.", show_default="as calibrated, or 0.05"
+        ),
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots and mistakes.")] = None,
+    task: Annotated[TaskKind | None, typer.Option(help=TASK_HELP, metavar="TASK")] = None,
+    label_column: Annotated[
+        list[str] | None, typer.Option(help="A CSV file's column of labels. Repeat it for several.")
     ] = None,
     batch_size: Annotated[int, typer.Option(help="Images at a time.")] = 64,
     model: Annotated[str | None, typer.Option(help="package.module:factory, for layers of your own.")] = None,
@@ -32,8 +48,10 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Score a trained model: accuracy, calibration and diversity."""
+    """Score a trained model: overall and by class, what abstaining gains, and its worst mistakes."""
     _check_output(predictions, (".csv",))
+    if predictions and predictions.exists() and Path(data).is_file() and predictions.samefile(data):
+        raise BranchifyError(f"{predictions} holds the labels, which would be lost. Choose another name.")
     _check_output(reliability, exports.PLOT_SUFFIXES)
     _check_output(diversity, exports.PLOT_SUFFIXES)
     if diversity:
@@ -41,15 +59,29 @@ def evaluate(
         exports.draw_diversity(folder.read_checkpoint().history, diversity)
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
-        evaluation = run_evaluation(run, data, split=split, batch_size=batch_size, model=source)  # type: ignore[arg-type]
+        evaluation = run_evaluation(
+            run,
+            data,
+            split=split,  # type: ignore[arg-type]
+            batch_size=batch_size,
+            model=source,
+            against=against,
+            novel=novel,
+            risk=risk,
+            report=report,
+            task=task,
+            label_columns=label_column,
+        )
     if as_json:
         print(json.dumps(evaluation.to_dict(), indent=2))
     else:
-        print_scores({"": evaluation})
+        print_summary(evaluation)
     if predictions:
         exports.write_predictions(evaluation, predictions)
     if reliability:
         exports.draw_reliability(evaluation, reliability)
+    for file in filter(None, (report, predictions, reliability, diversity)):
+        print(f"Wrote {file}", file=sys.stderr)
 
 
 def _check_output(path: Path | None, suffixes: tuple[str, ...]) -> None:

@@ -8,7 +8,9 @@ import typer
 from branchify.errors import BranchifyError
 
 MODEL_HELP = "A timm name, torchvision:NAME, paper:NAME, package.module:factory or a saved file."
-DATA_HELP = "A tree with a folder for each class, or cifar10, cifar100 or fashion-mnist."
+DATA_HELP = "Class folders, images/ and masks/, a CSV file of labels, or cifar10, cifar100 or fashion-mnist."
+RUN_HELP = "A run's folder, a saved model or an ONNX file."
+TASK_HELP = "multiclass, multilabel or regression, for a model that does not record it."
 
 
 def option(panel: str, help: str, default: str, *names: str, metavar: str | None = None) -> Any:

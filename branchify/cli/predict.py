@@ -9,18 +9,18 @@ from typing import Annotated
 
 import typer
 
+from branchify.cli.parsing import RUN_HELP, TASK_HELP
 from branchify.cli.status import CHECK_FAILED
 from branchify.evaluation.prediction.job import Job
 from branchify.evaluation.prediction.predict import predict as write_predictions
 from branchify.evaluation.prediction.results import Summary
 from branchify.evaluation.prediction.tables import as_json, write_csv
 from branchify.models.spec import build_for_counting
+from branchify.nn.task import TaskKind
 
 
 def predict(
-    run: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run's folder, a saved model or an ONNX file.")
-    ],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help=RUN_HELP)],
     paths: Annotated[
         list[str], typer.Argument(metavar="PATH...", help="Folders, images, or CSV files of file names.")
     ],
@@ -33,15 +33,18 @@ def predict(
         int | None, typer.Option(help="Images at a time.", show_default="32, or 4 for masks")
     ] = None,
     model: Annotated[str | None, typer.Option(help="package.module:factory, for layers of your own.")] = None,
+    task: Annotated[TaskKind | None, typer.Option(help=TASK_HELP, metavar="TASK")] = None,
     wants_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Label new images. The exit status is 1 if some could not be read."""
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
     if out is None:
-        summary = _print_predictions(Job(run, paths, top_k, batch_size, source), wants_json)
+        summary = _print_predictions(Job(run, paths, top_k, batch_size, source, task), wants_json)
     else:
-        summary = write_predictions(run, *paths, out=out, top_k=top_k, batch_size=batch_size, model=source)
+        summary = write_predictions(
+            run, *paths, out=out, top_k=top_k, batch_size=batch_size, model=source, task=task
+        )
         if wants_json:
             print(json.dumps(vars(summary), indent=2, default=str))
     print(_in_words(summary), file=sys.stderr)

@@ -1,27 +1,48 @@
-"""Evaluations side by side, as text."""
+"""Evaluations as text."""
 
+import sys
 from collections.abc import Mapping
 
+from rich.cells import cell_len
+
+from branchify.evaluation.report import tables
 from branchify.evaluation.scoring import Evaluation
 
-_LABELS = {
-    "accuracy": "Accuracy",
-    "nll": "NLL",
-    "ece": "ECE",
-    "brier": "Brier score",
-    "disagreement": "Disagreement",
-    "cosine_similarity": "Cosine similarity",
-}
+_MOST_CLASSES = 10
+_MOST_MISTAKES = 5
 
 
 def print_scores(evaluations: Mapping[str, Evaluation]) -> None:
-    columns = [evaluation.to_dict() for evaluation in evaluations.values()]
-    first = columns[0]
-    print(
-        f"{first['images']:,} images ({first['split']})".ljust(24), *(f"{title:>9}" for title in evaluations)
-    )
-    for key in (key for key in _LABELS if key in first):
-        print(f"{_LABELS[key]:24}", *(f"{column[key]:9.4f}" for column in columns if key in column))
-    if len(first["member_accuracy"]) > 1:
-        for index, accuracy in enumerate(first["member_accuracy"]):
-            print(f"Accuracy of member {index}".ljust(24), f"{accuracy:9.4f}")
+    """The main scores, side by side."""
+    _print(_as_text(tables.scores({title: each.to_dict() for title, each in evaluations.items()})))
+
+
+def print_summary(evaluation: Evaluation) -> None:
+    document = evaluation.to_dict()
+    columns = tables.side_by_side(document)
+    overall = [make(columns) for make in (tables.scores, tables.abstaining, tables.promises, tables.novelty)]
+    by_class = [tables.per_class(document, _MOST_CLASSES), tables.confusions(document, _MOST_MISTAKES)]
+    parts = [_as_text(table) for table in (*overall, *by_class) if table]
+    if mistakes := tables.mistakes(document, _MOST_MISTAKES):
+        parts.append(f"{tables.title_of_mistakes(document)}:\n{_as_text(mistakes)}")
+    if comparison := tables.comparison(document):
+        parts.append(_as_text(comparison))
+    _print("\n\n".join(parts))
+
+
+def _as_text(table: tables.Table) -> str:
+    rows = [table.header, *table.rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def aligned(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - cell_len(cell))
+        return cell + padding if column < table.text_columns else padding + cell
+
+    lines = ("  ".join(aligned(*each) for each in enumerate(row)).rstrip() for row in rows)
+    return "\n".join([*lines, table.note]).rstrip()
+
+
+def _print(text: str) -> None:
+    """A class may have a name that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,5 +1,6 @@
 """What abstaining gains, and whether a calibrated model keeps its promises."""
 
+from math import isclose
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ def abstaining_scores(confidence: Tensor, errors: Tensor, risk: float) -> Row:
     shown = torch.searchsorted(accepted, shares - 1e-9).unique()
     scores: Row = {
         "aurc": metrics.aurc(confidence, errors),
+        "random_aurc": errors.double().mean().item(),
         "best_aurc": metrics.aurc(-errors.double(), errors),
         "risk_coverage": {"accepted": accepted[shown].tolist(), "risk": risks[shown].tolist()},
     }
@@ -34,6 +36,9 @@ def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
 
     accepted_errors = decisions["error"][decisions["accept"]]
     accepts_any = len(accepted_errors) > 0
+    # On the very data that a temperature was fitted to, the NLL equals the entropy.
+    fits_exactly = isclose(mean("nll"), mean("entropy"), rel_tol=1e-4)
+    is_own_data = fits_exactly and len(decisions["accept"]) == promised.get("inputs")
     return {
         "nll": mean("nll"),
         "ece": mean_gap(*binned(decisions["confidence"], decisions["accuracy"])),
@@ -46,4 +51,5 @@ def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
         "coverage_interval": share_interval(decisions["covered"]),
         "promised_coverage": promised.get("coverage"),
         "set_size": mean("set_size"),
+        "on_calibration_data": is_own_data,
     }

@@ -2,69 +2,77 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
-import torch
 from torch import nn
 
-from branchify._utils.checks import MAX_BATCH, check_count
-from branchify._utils.introspect import first_weight
+from branchify._utils.checks import MAX_BATCH, check_count, check_fraction, check_path
 from branchify.data.datasets import LabelledData, Sample, open_dataset
 from branchify.data.folders import UNSPLIT, name_key, split_named
-from branchify.data.images import Images
 from branchify.errors import BranchifyError, did_you_mean
-from branchify.evaluation.observing import observe
-from branchify.evaluation.scoring import Evaluation
-from branchify.nn.info import task_of
-from branchify.nn.preprocessing import Preprocessing
-from branchify.nn.stack import Stack
-from branchify.serialization.files import load
-from branchify.serialization.run_files import model_file_of
+from branchify.evaluation.examination import Examination
+from branchify.evaluation.prediction.sources import Sources
+from branchify.evaluation.report.page import write_report
+from branchify.evaluation.scoring import DEFAULT_RISK, Evaluation
+from branchify.evaluation.trained import Run, Trained
+from branchify.nn.task import TaskKind
 
 
 def evaluate(
-    run: str | os.PathLike[str],
+    run: Run,
     data: str | os.PathLike[str],
     *,
     split: Literal["train", "val", "test"] | None = None,
     batch_size: int = 64,
     model: nn.Module | None = None,
+    against: Run | None = None,
+    novel: str | os.PathLike[str] | None = None,
+    risk: float | None = None,
+    report: str | os.PathLike[str] | None = None,
+    task: TaskKind | None = None,
+    label_columns: Sequence[str] | None = None,
 ) -> Evaluation:
-    """Run what `train` or `stack` saved over labelled images, in float32, on the GPU if there is one.
+    """Score a trained model on labelled images. A file runs in float32, on the GPU if there is one.
 
     Args:
-        run: A run's folder, or the model file in it.
+        run: A run's folder, a saved model, an ONNX file, or a module.
         data: As for `train`. Classes are matched to the model's by name, and some may be missing.
         split: By default "test", else "val", else every image. If `train` held out part of this very folder,
             that part is "val".
         model: As for `load`: the source, if the file holds layers of your own.
+        against: Another model, to be scored on the same images and compared image by image.
+        novel: A folder of images of no known class, to see how well they are told from the data.
+        risk: The error rate at which to give the share accepted. By default the calibrated one, else 0.05.
+        report: An HTML file to write, with the plots and pictures of the mistakes.
+        task: What the outputs mean, where neither the model nor the labels show it.
+        label_columns: The columns of a CSV file that hold the labels, where the model's classes fit several.
     """
     check_count("batch_size", batch_size, MAX_BATCH)
-    network = _load_trained(run, model)
-    dataset = as_it_was_divided(open_dataset(data), network)
-    preprocessing = Preprocessing(**vars(network)["preprocessing"])
-    classes = tuple(getattr(network, "class_names", dataset.classes))
-    chosen = _choose_split(dataset, split)
-    samples = in_our_spelling(dataset.splits[chosen], classes)
+    report_file = None if report is None else _check_report_file(report)
+    unfamiliar = None if novel is None else Sources([novel])
+    models = [Trained(each, model, task) for each in ([run] if against is None else [run, against])]
+    first = models[0]
+    promised_risk = (first.info.calibration or {}).get("risk")
+    risk = check_fraction("risk", (promised_risk or DEFAULT_RISK) if risk is None else risk)
 
-    network.to("cuda" if torch.cuda.is_available() else "cpu").float().eval()
-    images = Images(samples, classes, preprocessing, reused=False)
-    batches = list(torch.arange(len(images)).split(batch_size))
-    device = first_weight(network).device
-    parts, task = [], None
-    for pixels, labels in images.batches(batches):
-        inputs = preprocessing.normalise(pixels.to(device))
-        task = task or task_of(network, inputs)
-        parts.append(observe(network, inputs, labels, task))
-    assert task is not None
-    evaluation = Evaluation.of(chosen, classes, [sample.name for sample in samples], task, parts)
-    if (outputs := evaluation.member_logits.shape[-1]) != len(classes):
-        raise BranchifyError(
-            f"The model has {outputs} outputs and no class names, and the data {len(classes)} "
-            "classes. Give data with every class."
-        )
-    return replace(evaluation, weights=network.weights.cpu()) if isinstance(network, Stack) else evaluation
+    dataset = open_dataset(data, _kind_of_labels(first), label_columns, first.info.class_names)
+    # No model may be scored on its training images, so one that was trained from these files comes first.
+    for each in sorted(models, key=lambda each: each.info.held_out_from != dataset.fingerprint):
+        dataset = as_it_was_divided(dataset, each.network)
+    chosen = _choose_split(dataset, split)
+    if not dataset.was_divided:
+        dataset.warn_of_copies(chosen)
+
+    examinations = [Examination(each, dataset, chosen, batch_size) for each in models]
+    evaluation, *others = (replace(each.run(unfamiliar), risk=risk) for each in examinations)
+    if others:
+        evaluation = replace(evaluation, against=others[0])
+    if report_file:
+        write_report(report_file, evaluation, examinations, os.fspath(data))
+    return evaluation
 
 
 def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData:
@@ -72,6 +80,7 @@ def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData
     fingerprint = getattr(network, "held_out_from", None)
     if not fingerprint or not set(dataset.splits) <= {"train", UNSPLIT}:
         return dataset
+    dataset = dataset.matching(fingerprint)
     if dataset.fingerprint == fingerprint:
         return dataset.for_training()
     warnings.warn(
@@ -80,25 +89,6 @@ def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData
         stacklevel=3,
     )
     return dataset
-
-
-def _load_trained(run: str | os.PathLike[str], source: nn.Module | None) -> nn.Module:
-    path = model_file_of(run)
-    network = load(path, source)
-    if not hasattr(network, "preprocessing"):
-        raise BranchifyError(
-            f"{path} has no class names or preprocessing, so neither train nor stack made it. "
-            "Score its outputs with branchify.metrics."
-        )
-    return network
-
-
-def _choose_split(dataset: LabelledData, asked: str | None) -> str:
-    if asked is None:
-        return next(split for split in ("test", "val", "train", UNSPLIT) if split in dataset.splits)
-    if (split := split_named(asked)) is None or split not in dataset.splits:
-        raise BranchifyError(f"The data has no {asked!r} split, only {' and '.join(dataset.splits)}.")
-    return split
 
 
 def in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sample]:
@@ -110,3 +100,30 @@ def in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sam
                 "Rename or remove that folder."
             )
     return [replace(sample, class_name=spelling[name_key(sample.class_name)]) for sample in samples]
+
+
+def _kind_of_labels(trained: Trained) -> TaskKind | None:
+    """How to read a label file. None leaves it to the file."""
+    if not trained.knows_its_task:
+        return None
+    if trained.task.kind != "multilabel":
+        return trained.task.kind
+    # Sigmoid outputs can also have learned one class for each image.
+    if trained.outputs == 1:
+        return "multilabel" if len(trained.names) == 1 else "multiclass"
+    return None if trained.task.gives_probabilities else "multilabel"
+
+
+def _choose_split(dataset: LabelledData, asked: str | None) -> str:
+    if asked is None:
+        return next(split for split in ("test", "val", "train", UNSPLIT) if split in dataset.splits)
+    if (split := split_named(asked)) is None or split not in dataset.splits:
+        raise BranchifyError(f"The data has no {asked!r} split, only {' and '.join(dataset.splits)}.")
+    return split
+
+
+def _check_report_file(report: object) -> Path:
+    file = check_path(report)
+    if file.suffix.lower() not in (".html", ".htm") or not file.parent.is_dir():
+        raise BranchifyError(f"{file} must end in .html, in a folder that exists.")
+    return file

@@ -59,7 +59,10 @@ def ask(model: nn.Module, inputs: Tensor, task: Task) -> Answer:
     network = model.model if isinstance(model, Predictor) else model
     if isinstance(network, OnnxModel) and network.is_calibrated:
         decision = Decision(*network(inputs))
-        return Answer(Task(gives_probabilities=True).logits(decision.probs)[None], None, decision)
+        logits = Task(gives_probabilities=True).logits(decision.probs)
+        if task.kind == "multilabel":  # the file gives both probabilities of its one tag
+            logits = logits.diff(dim=1)
+        return Answer(logits[None], None, decision)
     members, output = _members_and_output(network, inputs)
     has_mean_head = isinstance(network, Ensemble) and isinstance(network.head, MeanHead)
     is_mean = members is output or (has_mean_head and not task.gives_probabilities)
@@ -70,10 +73,13 @@ def ask(model: nn.Module, inputs: Tensor, task: Task) -> Answer:
     return Answer(task.logits(members), combined, decided)
 
 
-@torch.no_grad()
 def observe(model: nn.Module, inputs: Tensor, labels: Tensor, task: Task) -> Observation:
     """Labels are class indices, one for each input or pixel, or tags or numbers in the outputs' shape."""
-    answer, task = matched(ask(model, inputs, task), labels, task)
+    return observed(ask(model, inputs, task), labels, task)
+
+
+def observed(answer: Answer, labels: Tensor, task: Task) -> Observation:
+    answer, task = matched(answer, labels, task)
     logits = answer.logits
     if logits.ndim > 2:
         tally = scorer_for(task, has_pixels=True).count(
@@ -136,6 +142,7 @@ def _count_decisions(decision: Decision, labels: Tensor) -> Tally:
     log_probs = decision.probs.double().log()
     return ClassScorer.count(log_probs, log_probs[None], labels, Task()) | {
         "estimated_confidence": decision.confidence,
+        "entropy": torch.special.entr(decision.probs.double()).sum(1),
         "accept": decision.accept,
         "covered": decision.label_set.gather(1, labels[:, None])[:, 0],
         "set_size": decision.label_set.sum(1),

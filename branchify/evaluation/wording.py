@@ -37,6 +37,11 @@ TITLES = {
     "f1": "F1",
     "average_precision": "Average precision",
     "support": "Support",
+    "image": "Image",
+    "label": "Label",
+    "prediction": "Prediction",
+    "confidence": "Confidence",
+    "accept": "Accepted",
 }
 # Scores from 0 to 1, whose differences are given in points.
 SHARES = ("accuracy", "tag_accuracy", "image_dice")
@@ -53,6 +58,10 @@ def number(value: float | None) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return f"{value:.4f}" if not value or 1e-3 <= abs(value) < 1e3 else f"{value:.4g}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
 
 
 def signed(score: str, value: float) -> str:

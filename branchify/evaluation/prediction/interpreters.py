@@ -10,7 +10,7 @@ from branchify import metrics
 from branchify.evaluation.observing import Answer
 from branchify.evaluation.prediction.masks import Masks
 from branchify.evaluation.prediction.results import Numbers
-from branchify.evaluation.prediction.trained import Trained
+from branchify.evaluation.trained import Trained
 
 Fields = dict[str, Any]  # of a `Prediction`
 Sizes = Sequence[tuple[int, int]]

@@ -19,7 +19,8 @@ from branchify.evaluation.prediction.masks import Masks
 from branchify.evaluation.prediction.results import Prediction, Summary
 from branchify.evaluation.prediction.sources import Input, Source, Sources, no_images
 from branchify.evaluation.prediction.tables import Row
-from branchify.evaluation.prediction.trained import Run, Trained
+from branchify.evaluation.trained import Run, Trained
+from branchify.nn.task import TaskKind
 
 _BATCH, _BATCH_OF_MASKS = 32, 4
 _MOST_WARNINGS = 10
@@ -35,10 +36,12 @@ class Job:
         top_k: int,
         batch_size: int | None,
         source: nn.Module | None,
+        task: TaskKind | None,
     ) -> None:
         top_k = check_count("top_k", top_k, MAX_CLASSES, least=0)
         batch_size = None if batch_size is None else check_count("batch_size", batch_size, MAX_BATCH)
-        self.sources, self.trained = Sources(inputs), Trained(run, source)
+        self.sources, self.trained = Sources(inputs), Trained(run, source, task)
+        _warn_if_it_may_be_a_number(self.trained)
         self.interpret = interpreter_for(self.trained, top_k)
         self.batch_size = batch_size or (_BATCH_OF_MASKS if isinstance(self.interpret, Masks) else _BATCH)
         self.summary = Summary()
@@ -84,8 +87,7 @@ class Job:
 
     def _predict(self, images: list[Decoded]) -> Iterator[Prediction]:
         answer = self.trained.answer(torch.stack([each.pixels for each in images if each.pixels is not None]))
-        # Minus infinity is how a classifier rules a class out.
-        is_sound = answer.members.isfinite() if self._gives_numbers else answer.members < torch.inf
+        is_sound = self.trained.is_sound(answer)
         are_sound = is_sound.transpose(0, 1).flatten(1).all(1).tolist()
         if not all(are_sound):
             answer = Answer(answer.members.where(is_sound, 0), answer.combined, answer.decision)
@@ -96,16 +98,22 @@ class Job:
             else:
                 yield self._failed(image, f"The model gives NaN or infinity for {image.source.name}.")
 
-    @property
-    def _gives_numbers(self) -> bool:
-        return self.trained.task.kind == "regression"
-
     def _failed(self, image: Decoded, error: str) -> Prediction:
         if self.summary.errors < _MOST_WARNINGS:
             warnings.warn(error, stacklevel=2)
         # Not accepted, so that it reaches a person with the doubtful ones.
         return Prediction(
             image.source.name, accept=False if "accept" in self.example_row else None, error=error
+        )
+
+
+def _warn_if_it_may_be_a_number(trained: Trained) -> None:
+    is_plainly_a_choice = trained.task.gives_probabilities or len(trained.info.class_names or ()) == 2
+    if trained.outputs == 1 and not trained.knows_its_task and not is_plainly_a_choice:
+        warnings.warn(
+            "The model has one output and records no task, so the output is read as a logit for yes or no. "
+            "Say --task regression if it is a number, or --task multilabel (task= in Python).",
+            stacklevel=4,
         )
 
 

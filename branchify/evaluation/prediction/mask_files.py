@@ -22,7 +22,7 @@ _GOLDEN_TURN = 0.618  # of the colour wheel, which keeps any number of hues apar
 class MaskFiles:
     def __init__(self, folder: Path, masks: Masks) -> None:
         self.folder = folder
-        self._palette = None if are_shades(masks.values) else _palette()
+        self._palette = None if are_shades(masks.values) else palette()
         self._taken: set[str] = set()
         self._claim_folders()
         if not all(name.isdigit() for name in masks.names[1:]):
@@ -63,7 +63,7 @@ class MaskFiles:
         return name
 
 
-def _palette() -> list[int]:
+def palette() -> list[int]:
     """Black for 0, white for what is unlabelled, and a hue for each class between."""
     hues = (colorsys.hsv_to_rgb(index * _GOLDEN_TURN % 1, 0.75, 1) for index in range(254))
     return [0, 0, 0, *(round(255 * part) for colour in hues for part in colour), 255, 255, 255]

@@ -13,7 +13,7 @@ from branchify.data.masks import UNLABELLED, values_of
 from branchify.data.pixels.resizing import margins_cut
 from branchify.errors import BranchifyError
 from branchify.evaluation.observing import Answer
-from branchify.evaluation.prediction.trained import Trained
+from branchify.evaluation.trained import Trained
 
 
 class Masks:
@@ -27,12 +27,11 @@ class Masks:
     def __call__(self, answer: Answer, sizes: Sequence[tuple[int, int]]) -> Iterator[dict[str, Any]]:
         """One image at a time, since a photo's mask may have millions of pixels."""
         for index, size in enumerate(sizes):
-            members = _probabilities(answer.members[:, index], 1)[:, None]
-            probs = _probabilities(answer.logits[index], 0)
-            entropy = metrics.uncertainty_map(members)[0] / log(len(probs))
-            mask, uncertainty = self._over_the_image(probs, entropy.to(probs.device), size)
+            probs, entropy = probabilities_and_uncertainty(answer, index)
+            mask, uncertainty = self._over_the_image(probs, entropy, size)
             fields = {"prediction": mask.cpu().numpy(), "confidence": probs.amax(0).mean().item()}
-            if len(members) > 1:
+            if len(answer.members) > 1:
+                members = _probabilities(answer.members[:, index], 1)[:, None]
                 # One logit draws an object alone, so its background is no class to agree on.
                 drawn = members[:, :, 1:] if answer.members.shape[2] == 1 else members
                 fields["failure"] = 1 - metrics.pairwise_dice(drawn).item()
@@ -57,6 +56,13 @@ class Masks:
             hidden = enlarged(torch.ones_like(entropy), "constant") < 0.5
             mask[hidden], uncertainty[hidden] = 0 if UNLABELLED in self.values else UNLABELLED, 1
         return mask, uncertainty
+
+
+def probabilities_and_uncertainty(answer: Answer, index: int) -> tuple[Tensor, Tensor]:
+    """Of one image: (classes, H, W), and each pixel's entropy as a share of the largest possible."""
+    probs = _probabilities(answer.logits[index], 0)
+    entropy = metrics.uncertainty_map(_probabilities(answer.members[:, index], 1)[:, None])[0]
+    return probs, entropy.to(probs.device) / log(len(probs))
 
 
 def _probabilities(logits: Tensor, axis: int) -> Tensor:

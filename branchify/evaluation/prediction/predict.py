@@ -20,7 +20,8 @@ from branchify.evaluation.prediction.job import Job
 from branchify.evaluation.prediction.results import Prediction, Summary
 from branchify.evaluation.prediction.sources import Input, Sources, no_images
 from branchify.evaluation.prediction.tables import WRITERS
-from branchify.evaluation.prediction.trained import Run, preprocessing_of
+from branchify.evaluation.trained import Run, preprocessing_of
+from branchify.nn.task import TaskKind
 from branchify.serialization.run_files import RunFiles
 
 _TABLE_IN_A_FOLDER = "predictions.csv"
@@ -34,6 +35,7 @@ def predict(
     top_k: int = ...,
     batch_size: int | None = ...,
     model: nn.Module | None = ...,
+    task: TaskKind | None = ...,
 ) -> Iterator[Prediction]: ...
 @overload
 def predict(
@@ -43,6 +45,7 @@ def predict(
     top_k: int = ...,
     batch_size: int | None = ...,
     model: nn.Module | None = ...,
+    task: TaskKind | None = ...,
 ) -> Summary: ...
 def predict(
     run: Run,
@@ -51,6 +54,7 @@ def predict(
     top_k: int = 3,
     batch_size: int | None = None,
     model: nn.Module | None = None,
+    task: TaskKind | None = None,
 ) -> Iterator[Prediction] | Summary:
     """Apply a trained model to images, with the preprocessing that it was trained with.
 
@@ -63,15 +67,16 @@ def predict(
         top_k: How many of the likeliest classes or tags to list.
         batch_size: By default 32, or 4 for masks.
         model: As for `load`: the source, if the file holds layers of your own.
+        task: What the outputs mean, for a model from your own loop. One from `train` records it.
 
     Returns:
         An iterator that computes each image's `Prediction` as it is read. With `out`, the results are
         written under a progress bar instead, and this is their `Summary`.
     """
     if out is None:
-        return iter(Job(run, images, top_k, batch_size, model))
+        return iter(Job(run, images, top_k, batch_size, model, task))
     table, folder = _destination(check_path(out))
-    job = Job(run, images, top_k, batch_size, model)
+    job = Job(run, images, top_k, batch_size, model, task)
     if table.resolve() in (listing.resolve() for listing in job.sources.lists):
         raise BranchifyError(f"{table} is also an input, and would be lost. Choose another name.")
     rows = job.rows(folder, show_progress=True)

@@ -101,9 +101,8 @@ class _Joined:
 
 
 def no_images(where: str = "") -> BranchifyError:
-    return BranchifyError(
-        f"There are no images{where and ' in '}{where}. Give folders that hold some, image files or a CSV file."
-    )
+    place = f" in {where}" if where else ""
+    return BranchifyError(f"There are no images{place}. Give folders that hold some, images or a CSV file.")
 
 
 def _holds_pixels(given: object) -> bool:

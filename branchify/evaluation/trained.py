@@ -3,18 +3,22 @@
 import os
 import warnings
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import get_args
 
 import torch
 from timm.data import resolve_data_config
 from torch import Tensor, nn
 
+from branchify._utils.checks import check_choice, check_path
 from branchify._utils.introspect import first_weight, format_size, private_copy, unwrap
 from branchify.errors import BranchifyError, summarise
 from branchify.evaluation.observing import Answer, ask
 from branchify.nn.info import ModelInfo, task_of
 from branchify.nn.predictor import Predictor
 from branchify.nn.preprocessing import Preprocessing
-from branchify.nn.task import Task
+from branchify.nn.task import Task, TaskKind
 from branchify.serialization.onnx_files import OnnxModel
 from branchify.serialization.opening import open_model
 
@@ -24,25 +28,41 @@ Run = str | os.PathLike[str] | nn.Module
 class Trained:
     """Making one runs the model once, so that what is wrong with it shows before any image is read."""
 
-    def __init__(self, run: Run, source: nn.Module | None) -> None:
+    def __init__(self, run: Run, source: nn.Module | None, task: TaskKind | None = None) -> None:
+        self.title = type(run).__name__ if isinstance(run, nn.Module) else os.fspath(check_path(run))
         self.network = _ready(run, source)
+        self.info = ModelInfo.of(self.network)
         self.preprocessing = preprocessing_of(self.network, run)
         self._like = first_weight(self.network)
         self._layout = torch.contiguous_format
         noise = torch.randint(256, (2, *self.preprocessing.input_size), generator=torch.Generator())
         try:
             self.task = _task(self.network, self._inputs(noise))
+            self.knows_its_task = self.info.task is not None or self.info.calibration is not None
+            if task is not None:
+                self._take_the_users_word(task)
             self.example = self._try_out(noise)
         except (RuntimeError, ValueError, AssertionError) as error:
             raise BranchifyError(
                 f"The model does not run on images of {format_size(self.preprocessing.input_size)} "
                 f"({summarise(error)}). Correct the input_size in its preprocessing."
             ) from error
-        self.names = self._output_names()
+        self.outputs = self.example.logits.shape[1]
 
     def answer(self, pixels: Tensor) -> Answer:
         """For a batch of bytes at the input size."""
         return ask(self.network, self._inputs(pixels), self.task)
+
+    def is_sound(self, answer: Answer) -> Tensor:
+        """For each of the members' outputs. Minus infinity is how a classifier rules a class out."""
+        return answer.members.isfinite() if self.task.kind == "regression" else answer.members < torch.inf
+
+    def _take_the_users_word(self, kind: TaskKind) -> None:
+        check_choice("task", kind, get_args(TaskKind))
+        if not self.knows_its_task:
+            self.assume(kind)
+        elif kind != self.task.kind:
+            raise BranchifyError(f"{self.title} records that it is {self.task.kind}. Leave the task out.")
 
     def _inputs(self, pixels: Tensor) -> Tensor:
         inputs = self.preprocessing.normalise(pixels.to(self._like.device))
@@ -56,18 +76,29 @@ class Trained:
         self._layout = torch.contiguous_format
         return self.answer(pixels)
 
-    def _output_names(self) -> tuple[str, ...]:
-        """A single logit may have two names, of which it stands for the second."""
-        outputs = self.example.logits.shape[1]
-        may_be_two = outputs == 1 and self.task.kind != "regression"
-        names = ModelInfo.of(self.network).class_names or range(2 if may_be_two else outputs)
-        # A calibrated ONNX file gives both probabilities of its one tag.
-        is_one_tag = len(names) == 1 and outputs == 2 and self.example.decision is not None
-        if len(names) != outputs and not (may_be_two and len(names) == 2) and not is_one_tag:
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """One for each output. A single logit may have two, of which it stands for the second."""
+        may_be_two = self.outputs == 1 and self.task.kind != "regression"
+        names = self.info.class_names or range(2 if may_be_two else self.outputs)
+        if not self.has_an_output_for(len(names)):
             raise BranchifyError(
-                f"The model has {outputs} outputs and {len(names)} class names. Correct its class_names."
+                f"The model has {self.outputs} outputs and {len(names)} class names. Correct its class_names."
             )
         return tuple(map(str, names))
+
+    def has_an_output_for(self, classes: int) -> bool:
+        return classes == self.outputs or (
+            (self.outputs, classes) == (1, 2) and self.task.kind != "regression"
+        )
+
+    def assume(self, kind: TaskKind) -> None:
+        """For a model that records no task, where the user or the labels tell it."""
+        if kind == "regression":
+            self.task = Task(kind)
+        elif kind == "multilabel" and not self.task.gives_probabilities:
+            self.task = replace(self.task, kind=kind)
+        self.knows_its_task = True
 
 
 def _ready(run: Run, source: nn.Module | None) -> nn.Module:
@@ -79,7 +110,8 @@ def _ready(run: Run, source: nn.Module | None) -> nn.Module:
 
 def _task(network: nn.Module, inputs: Tensor) -> Task:
     if isinstance(network, OnnxModel) and network.is_calibrated:
-        return Task()
+        is_one_tag = len(ModelInfo.of(network).class_names or ()) == 1
+        return Task("multilabel" if is_one_tag else "multiclass")
     return task_of(network.model if isinstance(network, Predictor) else network, inputs)
 
 

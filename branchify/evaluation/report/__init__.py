@@ -1,0 +1,1 @@
+"""An evaluation for people to read: tables for the terminal, and one HTML page."""
