@@ -43,8 +43,8 @@ class Protocol:
 
 
 PROTOCOLS = {
-    "cifar": Protocol(cifar_subset.make_subset, 20, 20, 100, (2e-3, 6e-3)),
-    "fashion": Protocol(fashion_subset.make_subset, 10, 25, 100, (2e-3,)),
+    "cifar": Protocol(cifar_subset.make_subset, 20, 20, 70, (2e-3, 6e-3)),
+    "fashion": Protocol(fashion_subset.make_subset, 10, 20, 90, (2e-3,)),
 }
 
 
