@@ -28,6 +28,7 @@ from branchify.training.recipe import PRESETS
 RESULTS = record.RESULTS / "finetune.json"
 RECIPE = PRESETS["finetune"]
 EPOCHS = 4
+TRAIN_IMAGES = 30  # for each class
 HELD_OUT = {"val": 1000, "test": 2000}
 
 
@@ -145,7 +146,7 @@ class Trial:
         return logits
 
     def measured(self, runs: list[Run], split: str) -> record.Row:
-        """The row from the file, or else a new one, which is added to it. Several runs are a deep ensemble."""
+        """The row from the file, to which it is added if it is new. Several runs are a deep ensemble."""
         label = self.label | asdict(runs[0]) | {"split": split, "models": len(runs)}
         if not (row := record.find(self._rows(), label)):
             row = label | self._scores(runs, split)
@@ -209,7 +210,7 @@ def main(
 ) -> None:
     """DATA is cifar or fashion, and SOURCE holds that data set. The models are kept in WORK."""
     torch.set_flush_denormal(True)
-    folder = subset(data, source, work)
+    folder = subset(data, source, work, TRAIN_IMAGES)
     trial = Trial(model, data, folder, work / f"{model}-{data}", file)
     best = {}
     for arm, rate in RATES.items():
