@@ -20,22 +20,33 @@ from branchify.nn.program import Block, Program, Ref, Step, last_reads, steps_in
 Code = Callable[..., Any]
 
 
-def compile_steps(program: Program, owner: nn.Module, blocks: Sequence[Block], steps: range) -> Code:
-    """Steps that stop short of the program's output return the one result that later steps read."""
-    inside = [block for block in blocks if _lies_in(block, steps)]
+def compile_steps(
+    program: Program,
+    owner: nn.Module,
+    blocks: Sequence[Block],
+    steps: range,
+    given: Sequence[int] = (0,),
+    wanted: Sequence[int] | None = None,
+) -> Code:
+    """The code takes the results of the `given` steps, and returns those `wanted` or the program's output."""
+    steps = range(max(steps.start, 1), steps.stop)  # step 0 stands for the input, which is given
+    inside = [block for block in blocks if _lies_in(block, steps, given)]
     # Outer blocks first. One without steps goes before the blocks that start where it is.
     inside.sort(key=lambda block: (block.start, block.stop > block.start, -block.stop))
-    function = _Function(program, owner, last_reads(program, inside))
+    function = _Function(
+        program, owner, last_reads(program, inside) | dict.fromkeys(wanted or (), steps.stop)
+    )
+    for step in given:
+        function.node(step)
     function.write(steps, deque(inside))
-    if steps.stop < len(program):
-        (step,) = (step for step, read in last_reads(program).items() if step < steps.stop <= read)
-        function.graph.output(function.node(step))
+    if wanted is not None:
+        function.graph.output(tuple(map(function.node, wanted)))
     return function.compiled()
 
 
-def _lies_in(block: Block, steps: range) -> bool:
-    reads_earlier_steps = any(step < steps.start - 1 for step in steps_in(block.args))
-    return steps.start <= block.start and block.stop <= steps.stop and not reads_earlier_steps
+def _lies_in(block: Block, steps: range, given: Sequence[int]) -> bool:
+    has_its_inputs = all(step >= steps.start or step in given for step in steps_in(block.args))
+    return steps.start <= block.start and block.stop <= steps.stop and has_its_inputs
 
 
 class _Self:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from branchify.errors import BranchifyError
 from branchify.nn.heads import MeanHead
 from branchify.nn.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.nn.plan import Plan
-from branchify.nn.subnet import Subnet
+from branchify.nn.timm_interface import TimmInterface
 
 
-class Ensemble(nn.Module):
+class Ensemble(TimmInterface):
     """A shared trunk, N branches and a head that combines their outputs. Make one with `transform`."""
 
     # Present when the source had them.
@@ -38,17 +39,17 @@ class Ensemble(nn.Module):
 
         With `members` nothing is combined, and each tensor has a leading axis for the branch.
         """
+        if self.num_classes == 0:
+            if members:
+                raise BranchifyError("The ensemble has no classifier. Give it one with reset_classifier.")
+            return self._forward_without_classifier(x)
         features = self.trunk(x)
-        outputs = [branch(features) for branch in self.branches]
+        return self._finish([branch(features) for branch in self.branches], x.shape[0], members)
+
+    def _finish(self, outputs: list[Any], batch: int, members: bool) -> Any:
         is_structure = isinstance(outputs[0], tuple | list | dict)
         stacked = stack_members(outputs) if is_structure else torch.stack(outputs)
-        return stacked if members else self.combine(stacked, x.shape[0])
-
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        """Save memory in training by computing activations again in the backward pass."""
-        for part in self.modules():
-            if isinstance(part, Subnet):
-                part.set_grad_checkpointing(enable)
+        return stacked if members else self.combine(stacked, batch)
 
     def combine(self, members: Any, batch: int) -> Any:
         """The head combines the main output. Any others are averaged."""

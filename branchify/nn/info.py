@@ -84,6 +84,13 @@ class ModelInfo:
         return replace(self, **changes)
 
 
+def forget_classes(model: nn.Module) -> None:
+    """Drop what was true only of a classifier that has been replaced."""
+    vars(model).pop("class_names", None)
+    stale = ("calibration", "chosen_on")
+    vars(model)[_RECORD] = {k: v for k, v in vars(model).get(_RECORD, {}).items() if k not in stale}
+
+
 def note_libraries(model: M, libraries: dict[str, str]) -> M:
     """Sets that one field, and leaves the attributes of a user's own model exactly as they are."""
     vars(model)[_RECORD] = vars(model).get(_RECORD, {}) | {"libraries": libraries}

@@ -15,14 +15,17 @@ _MAIN_KEYS = ("logits", "out")
 
 def main_output(output: Any) -> Tensor:
     """The tensor to score: the one named `logits` or `out`, else the first."""
-    if isinstance(output, Tensor):
-        return output
+    return output if isinstance(output, Tensor) else main_output(main_item(output))
+
+
+def main_item(output: Any) -> Any:
+    """The item of a tuple, dict or record that is, or holds, its main output."""
     if isinstance(output, Mapping) and output:
-        return main_output(output[next((key for key in _MAIN_KEYS if key in output), next(iter(output)))])
+        return output[next((key for key in _MAIN_KEYS if key in output), next(iter(output)))]
     if hasattr(output, "logits"):
-        return main_output(output.logits)
+        return output.logits
     if isinstance(output, tuple | list) and output:
-        return main_output(output[0])
+        return output[0]
     raise BranchifyError(
         f"The model returns a {type(output).__name__}. Wrap it in a module that returns the logits."
     )

@@ -54,19 +54,20 @@ class Subnet(nn.Module):
 
     def forward(self, x: Any) -> Any:
         if any(self._scope_hooks):
-            return self.run_steps(range(len(self.program(self.training))), x)
+            return self.run_steps(range(len(self.program(self.training))), {0: x})
         return self._run_train(self, x) if self.training else self._run_eval(self, x)
 
     def program(self, training: bool) -> Program:
         return (self._train_program if training else None) or self._eval_program
 
-    def run_steps(self, steps: range, x: Any) -> Any:
-        """A part of this mode's program that takes one value and gives one."""
-        hooked = tuple(path for path, scope in self._scopes() if any(hook_tables(scope)))
-        key = (self.training, steps.start, steps.stop, hooked)
+    def run_steps(self, steps: range, given: Mapping[int, Any], wanted: Sequence[int] | None = None) -> Any:
+        """A part of this mode's program. Gives the results of the `wanted` steps, or else its output."""
+        hooked = [path for path, scope in self._scopes() if any(hook_tables(scope))]
+        key = (self.training, steps.start, steps.stop, tuple(hooked), tuple(given), tuple(wanted or ()))
         if key not in self._special_code:
-            self._special_code[key] = self._compile(self.training, hooked, steps)
-        return self._special_code[key](self, x)
+            program, blocks = self.program(self.training), self._blocks(self.training, hooked)
+            self._special_code[key] = compile_steps(program, self, blocks, steps, list(given), wanted)
+        return self._special_code[key](self, *given.values())
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -112,11 +113,14 @@ class Subnet(nn.Module):
         has_own_choice = any(block.path is None for block in self._recorded_blocks(True))
         return recorded if has_own_choice or not training else even_segments(self.program(True), self)
 
-    def _compile(self, training: bool, hooked: Sequence[str] = (), steps: range | None = None) -> Code:
-        program = self.program(training)
+    def _blocks(self, training: bool, hooked: Sequence[str] = ()) -> list[Block]:
+        """Those that must run as calls of their own."""
         calls = [block for path in hooked for block in self._calls_of(path, training)]
-        checkpoints = [block for block in self._checkpoints(training) if not any(map(block.crosses, calls))]
-        return compile_steps(program, self, checkpoints + calls, steps or range(len(program)))
+        return [block for block in self._checkpoints(training) if not any(map(block.crosses, calls))] + calls
+
+    def _compile(self, training: bool) -> Code:
+        program = self.program(training)
+        return compile_steps(program, self, self._blocks(training), range(len(program)))
 
     def _generate_code(self) -> None:
         self._run_eval = self._compile(training=False)

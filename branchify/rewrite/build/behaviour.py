@@ -2,8 +2,11 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+from timm.models import group_parameters
 from torch import nn
 
 from branchify.nn.ensemble import Ensemble
@@ -18,6 +21,7 @@ _THAWED = "frozen in the source, but the branches have their own, which train"
 def keep_behaviour(ensemble: Ensemble, source: nn.Module, trace: Trace, *, is_fresh: bool) -> None:
     """`is_fresh` says that the branches' weights were drawn anew, so that nothing in them may be frozen."""
     copy_hooks(source, ensemble, untraced_hooks(source, "", trace).__contains__)
+    _keep_optimizer_hints(ensemble, source)
     # A model that is frozen throughout was loaded for inference, which says nothing about training it.
     is_for_inference = not any(parameter.requires_grad for parameter in source.parameters())
     thawed: list[str] = []
@@ -33,6 +37,20 @@ def keep_behaviour(ensemble: Ensemble, source: nn.Module, trace: Trace, *, is_fr
     for line in describe_deviations(lost if is_fresh or is_for_inference else lost + notes, most_places=3):
         warnings.warn(f"The ensemble differs from its source at {line}.", stacklevel=2)
     ensemble.plan = replace(ensemble.plan, deviations=(*ensemble.plan.deviations, *notes, *lost))
+
+
+def _keep_optimizer_hints(ensemble: Ensemble, source: Any) -> None:
+    """What timm's optimizer factory asks a model. Without an answer, the plan's stages give the depths."""
+    with suppress(AttributeError, NotImplementedError, TypeError):
+        fine, coarse = (
+            group_parameters(source, source.group_matcher(coarse=coarse), reverse=True)
+            for coarse in (False, True)
+        )
+        ensemble._layer_numbers = fine, coarse
+    if callable(getattr(source, "no_weight_decay", None)):
+        ensemble._undecayed = tuple(
+            sorted(name for name in source.no_weight_decay() if isinstance(name, str))
+        )
 
 
 def _keep_frozen(part: Subnet, skeleton: nn.Module, thaw_all: bool) -> Iterator[str]:
