@@ -1,0 +1,95 @@
+"""docs/trust.md."""
+
+from pathlib import Path
+
+from benchmarks import record
+from benchmarks.paired import difference
+from benchmarks.report.pages import mean, measured_on, table
+
+RESULTS = record.RESULTS / "trust.json"
+ARMS = ("plain", "branched", "deep ensemble")
+# A measure's title, its scale, and whether more is better.
+MEASURES = {
+    "aurc": ("AURC (%)", 100, False),
+    "accepted": ("Accepted (%)", 100, True),
+    "set_size": ("Set size", 1, False),
+    "auroc": ("Novelty AUROC (%)", 100, True),
+}
+COMPARED = {
+    "clean": ("aurc", "accepted", "set_size"),
+    "blurred": ("aurc", "accepted", "set_size", "auroc"),
+    "noisy": ("aurc", "accepted", "set_size", "auroc"),
+    "unseen": ("auroc",),
+}
+
+
+def arms_on(rows: list[record.Row], images: str) -> list[list[record.Row]]:
+    return [record.matching(rows, {"arm": arm, "images": images}) for arm in ARMS]
+
+
+def comparison(rows: list[record.Row], images: str, key: str) -> list[str]:
+    title, scale, more_is_better = MEASURES[key]
+    digits = 2 if scale == 1 else 1
+    plain, branched, deep = arms_on(rows, images)
+    gain, gap = difference(branched, plain, key), difference(deep, plain, key)
+    deep_is_better = gap.low > 0 if more_is_better else gap.high < 0
+    return [
+        images.capitalize(),
+        title,
+        *(f"{scale * mean(arm, key):.{digits}f}" for arm in (plain, branched, deep)),
+        gain.text(scale, digits),
+        f"{gain.mean / gap.mean:.0%}" if deep_is_better else "no clear gap",
+    ]
+
+
+def promises(rows: list[record.Row], images: str) -> list[str]:
+    branched = arms_on(rows, images)[1]
+    keys = ("accuracy", "accepted", "accepted_errors", "coverage")
+    return [images.capitalize(), *(f"{mean(branched, key):.1%}" for key in keys)]
+
+
+def page(docs: Path) -> str:
+    rows = record.read(RESULTS)
+    kept = table(
+        ["Images", "Accuracy", "Accepted", "Wrong among accepted (promise: 5%)", "Coverage (promise: 90%)"],
+        (promises(rows, images) for images in ("clean", "blurred", "noisy")),
+    )
+    compared = table(
+        ["Images", "", "Plain", "Branched", "Deep ensemble", "Branched less plain", "Gap closed"],
+        (comparison(rows, images, key) for images, keys in COMPARED.items() for key in keys),
+    )
+    return f"""# How far to trust a calibrated model
+
+Each model here was [calibrated](deciding.md) on clean images, with `risk=0.05` and `coverage=0.9`.
+
+## The promises, with and without shift
+
+For the branched model:
+
+{kept}
+
+Of the images of unseen classes it accepts {mean(arms_on(rows, "unseen")[1], "accepted"):.1%}, and each of those answers is wrong. Calibrate on
+images like those that you will see.
+
+## Plain, branched and deep ensemble
+
+{compared}
+
+AURC is the mean error rate over all thresholds of confidence, so lower is better. Novelty AUROC is the chance that
+such an image scores higher than a clean one. The differences are paired by seed, with 95% intervals. "Gap closed" is
+the branched model's gain over the plain one as a share of the deep ensemble's, which costs three times as much.
+
+## Method
+
+The models are the five seeds of [the fine-tuned ResNet-18](accuracy.md#fine-tuning) on 20 classes of CIFAR-100. The plain
+one is the better of the two there on validation data, and a deep ensemble is three of its seeds. The 1,000 validation
+images that calibrate them also chose their learning rates. There are 2,000 clean test images. Half of them were
+blurred (by one pixel of the original 32), and given noise (a standard deviation of 0.08); 1,000 images come from the
+other 80 classes. The intervals cover the seeds, and not the choice of images.
+
+```sh
+python -m benchmarks.trust CIFAR WORK
+```
+
+Measured on {measured_on(RESULTS)}.
+"""
