@@ -41,27 +41,27 @@ class OnnxRuntime:
 
 
 class OpenVino:
-    """Fixed shapes run faster, so `batch` has a build of its own beside the one for every other size."""
+    """Fixed shapes run faster, so batches of 1 and of `batch` have builds of their own."""
 
     def __init__(self, graph: bytes, batch: int) -> None:
         self._core = import_openvino().Core()
         self._model, self._batch = self._core.read_model(graph), batch
-        self._requests: dict[tuple[int, bool], Any] = {}
+        self._requests: dict[tuple[int, int | None], Any] = {}
         self._lock = threading.Lock()  # a request holds the buffers of one call
 
     def __call__(self, *inputs: Tensor) -> Tensors:
-        build = torch.get_num_threads(), len(inputs[0]) == self._batch
+        build = torch.get_num_threads(), len(inputs[0]) if len(inputs[0]) in (1, self._batch) else None
         with self._lock:
             if build not in self._requests:
                 self._requests[build] = self._request(*build)
             results = self._requests[build].infer(list(map(_as_array, inputs)), share_inputs=True)
         return tuple(map(torch.from_numpy, results.to_tuple()))
 
-    def _request(self, threads: int, is_fixed: bool) -> Any:
+    def _request(self, threads: int, batch: int | None) -> Any:
         model = self._model.clone()
-        if is_fixed:
+        if batch:
             shapes = [given.get_partial_shape() for given in model.inputs]
-            model.reshape({index: [self._batch, *list(shape)[1:]] for index, shape in enumerate(shapes)})
+            model.reshape({index: [batch, *list(shape)[1:]] for index, shape in enumerate(shapes)})
         return self._core.compile_model(model, "CPU", openvino_settings(threads)).create_infer_request()
 
 

@@ -31,10 +31,24 @@ class GroupedLinear(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return self._group_by_group(x)
         weight = self.weight.unflatten(0, (self.groups, -1))
         y = torch.einsum(self.EQUATION, x.unflatten(-1, (self.groups, -1)), weight).flatten(-2)
         # Under autocast the bias is still float32, and would promote the result.
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def _group_by_group(self, x: Tensor) -> Tensor:
+        """Engines pack a linear layer's weights beforehand, which they do not do for an einsum."""
+        inputs, outputs = self.in_features // self.groups, self.out_features // self.groups
+        results = []
+        for group in range(self.groups):
+            rows = slice(group * outputs, (group + 1) * outputs)
+            bias = None if self.bias is None else self.bias[rows]
+            results.append(
+                nn.functional.linear(x.narrow(-1, group * inputs, inputs), self.weight[rows], bias)
+            )
+        return torch.cat(results, -1)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, groups={self.groups}, bias={self.bias is not None}"
