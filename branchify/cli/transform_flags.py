@@ -20,7 +20,7 @@ SharedGroups = Annotated[int | None, transform_option("Groups in the trunk.", "1
 InputSize = Annotated[
     str | None, transform_option("Size at which MACs are matched.", "the model's own", metavar="C,H,W")
 ]
-Widths = Annotated[str | None, transform_option("parity, paper or latency.", "parity")]
+Widths = Annotated[str | None, transform_option("parity, paper, latency or legacy.", "parity")]
 Head = Annotated[str | None, transform_option("mean, linear or attention.", "mean")]
 NumClasses = Annotated[int | None, typer.Option(help="Build the model with this many classes.")]
 

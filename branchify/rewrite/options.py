@@ -14,8 +14,9 @@ from branchify._utils.checks import (
     check_tolerance,
 )
 from branchify.errors import BranchifyError
+from branchify.inference.accelerate import ENGINES
 
-WIDTHS = ("parity", "paper", "latency")
+WIDTHS = ("parity", "paper", "latency", "legacy")
 HEADS = ("mean", "linear", "attention")
 INITS = ("fresh", "inherit", "fit")
 
@@ -31,6 +32,7 @@ class Options:
     init: str
     head: str
     seed: int | None
+    engine: str
 
 
 def check_options(
@@ -44,10 +46,13 @@ def check_options(
     init: object = INITS[0],
     head: object = HEADS[0],
     seed: object = None,
+    engine: object = "auto",
 ) -> Options:
     """Needs no model, so that a command can refuse its flags before it builds one."""
     if not isinstance(split, str | None):
         raise BranchifyError(f"split must be a module path such as 'layer3'; got {type(split).__name__}.")
+    if engine != "auto" and widths != "latency":
+        raise BranchifyError('engine says where widths="latency" is timed. Add that, or leave engine out.')
     return Options(
         groups=_check_groups(n, groups),
         split=split,
@@ -58,6 +63,7 @@ def check_options(
         init=check_choice("init", init, INITS),
         head=check_choice("head", head, HEADS),
         seed=None if seed is None else check_count("seed", seed, 2**64 - 1, least=0),
+        engine=check_choice("engine", engine, ENGINES),
     )
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -13,23 +13,22 @@ from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import default_input_size, first_weight, unwrap
 from branchify._utils.randomness import OwnRandomness
 from branchify.errors import BranchifyError
+from branchify.inference.accelerate import Engine
 from branchify.nn.ensemble import Ensemble
-from branchify.nn.heads import head_cost, make_head
+from branchify.nn.heads import make_head
 from branchify.nn.info import ModelInfo
-from branchify.rewrite.analyse.channels import analyse
-from branchify.rewrite.analyse.predictions import pixels_to_combine, task_shown
+from branchify.rewrite.analyse.predictions import task_shown
 from branchify.rewrite.analyse.rules import is_leaf
-from branchify.rewrite.analyse.split import Split
-from branchify.rewrite.analyse.split import split as split_trace
 from branchify.rewrite.build.behaviour import keep_behaviour
 from branchify.rewrite.build.builder import Builder
-from branchify.rewrite.build.inherit import Inheritance, InheritedWeights
+from branchify.rewrite.build.inherit import Inheritance
 from branchify.rewrite.build.initialise import FreshWeights
 from branchify.rewrite.fit.fitter import Fitter
 from branchify.rewrite.fit.inputs import Inputs
-from branchify.rewrite.latency import match_latency, require_real_weights
+from branchify.rewrite.latency import Stopwatch, match_latency, require_real_weights
 from branchify.rewrite.options import Options, check_options
-from branchify.rewrite.solve.decide import decide
+from branchify.rewrite.solve.planner import Planner
+from branchify.rewrite.solve.scheme import Scheme
 from branchify.rewrite.trace.graphs import trace
 
 
@@ -41,7 +40,8 @@ def transform(
     split: str | None = None,
     shared_groups: int = 1,
     input_size: Sequence[int] | None = None,
-    widths: Literal["parity", "paper", "latency"] = "parity",
+    widths: Literal["parity", "paper", "latency", "legacy"] = "parity",
+    engine: Engine = "auto",
     tolerance: float = 0.02,
     init: Literal["fresh", "inherit", "fit"] = "fresh",
     data: Iterable[Any] | None = None,
@@ -54,14 +54,17 @@ def transform(
         model: A CNN for images, videos, volumes or signals, with one head or several. It is left untouched.
         n: The number of branches. Defaults to the length of `groups`, or to 3.
         groups: The group count of each branch. Defaults to 1 to `n`.
-        split: The path of the module where the branches start. Defaults to the last two stages, or with
-            init="fit" to the last one. In an encoder-decoder, to the encoder's end and the whole decoder.
+        split: The path of the module where the branches start. Defaults to the last two stages; to the last
+            one in a depthwise or densely connected network, or with init="fit"; and in an encoder-decoder,
+            to the encoder's end and the whole decoder.
         shared_groups: Groups in the trunk. With 1 the trunk keeps its weights.
         input_size: (channels, height, width), (channels, length) or (channels, depth, height, width) at
             which MACs are matched. Defaults to the model's own configuration, else a usual size.
         widths: "parity" solves for equal cost. "paper" applies the paper's formula, whatever it costs.
-            "latency" narrows the branches until, after `optimize`, they take the source's time on its
-            device. That takes a minute or more of measuring.
+            "latency" times other splits, alignments and groups, and then narrower branches, until after
+            `optimize` the ensemble takes the source's time on its device. That takes minutes.
+            "legacy" gives the first release's plan at parity, to load a state_dict that it made.
+        engine: For widths="latency": what to time in, as for `optimize`. "auto" is the source's fastest.
         tolerance: The relative gap allowed in parameters and in MACs.
         init: "fresh" draws the branches' weights the way the source's were drawn. "inherit" starts each
             branch from its own selection of a trained source's channels. "fit" then solves the branches'
@@ -80,7 +83,9 @@ def transform(
     source = unwrap(model)
     if isinstance(source, Ensemble):
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
-    options = check_options(n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed)
+    options = check_options(
+        n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed, engine
+    )
     _check_data(source, options, data)
     seeded = nullcontext() if options.seed is None else OwnRandomness(options.seed)
     with torch.inference_mode(False):
@@ -89,19 +94,14 @@ def transform(
         with seeded:
             inputs = None if data is None else Inputs(data, source, options.input_size)
             rewrite = _Rewrite(source, options, inputs)
-
-        def build(share: float) -> Ensemble:
-            # Seeding slows each operation, so it must not be on while candidates are timed.
-            with seeded:
-                return rewrite.build(share)
-
-        if options.widths == "latency":
-            ensemble = match_latency(source, build, options.tolerance)
-        else:
-            ensemble = build(1)
-        if rewrite.fitter:
-            with seeded:
-                rewrite.fitter.fit(ensemble, rewrite.inherited[ensemble])
+            if options.widths != "latency":
+                return rewrite.build(rewrite.planner.default())
+        # Seeding slows each operation, so it must not be on while trials are timed.
+        stopwatch = Stopwatch(source, rewrite.traced.input_size, options.engine)
+        scheme, timing = match_latency(rewrite.planner, rewrite.build_trial, stopwatch, options.tolerance)
+        with seeded:
+            ensemble = rewrite.build(scheme)
+        ensemble.plan = replace(ensemble.plan, deviations=(*ensemble.plan.deviations, timing))
         return ensemble
 
 
@@ -121,44 +121,33 @@ def _check_data(source: nn.Module, options: Options, data: object) -> None:
 
 
 class _Rewrite:
-    """A source, traced and analysed, from which ensembles of any budget can be built."""
+    """A source, traced and analysed, from which ensembles of any plan can be built."""
 
     def __init__(self, source: nn.Module, options: Options, inputs: Inputs | None) -> None:
-        self.source, self.options = source, options
+        self.source, self.options, self.inputs = source, options, inputs
         size = options.input_size or (
             check_input_size(tuple(inputs.example.shape)) if inputs else default_input_size(source)
         )
         self.traced = trace(source, size, is_leaf)
-        pixels = pixels_to_combine(self.traced, options.head)
-        self.head_cost = head_cost(options.head, len(options.groups), self.traced.classes, pixels)
-        self.split = split_trace(self.traced, options.split)
-        if inputs and options.split is None and not self.split.is_dense:
-            self.split = self._last_stage() or self.split
-        self.channels = analyse(self.traced, self.split)
-        self.builder = Builder(source, self.traced, self.channels, self.split, FreshWeights(source))
-        self.fitter = Fitter(self.builder, inputs, len(options.groups)) if inputs else None
-        self.inherited: WeakKeyDictionary[Ensemble, list[InheritedWeights]] = WeakKeyDictionary()
+        self.planner = Planner(self.traced, options)
+        self.fresh = FreshWeights(source)
 
-    def _last_stage(self) -> Split | None:
-        """A fit is closest when few layers change. None if the budget cannot be met there."""
-        names = [stage.name for stage in self.split.stages if not stage.shared and stage.name != "classifier"]
-        try:
-            split = split_trace(self.traced, names[-1] if names else None)
-            decide(self.traced, analyse(self.traced, split), split, self.options, self.head_cost)
-        except BranchifyError:
-            return None
-        return split
+    def build_trial(self, scheme: Scheme) -> Ensemble:
+        """A trial is only timed. Its branches get fresh weights, which leave the result's draws alone."""
+        with OwnRandomness():
+            return self.build(scheme, is_trial=True)
 
-    def build(self, share: float) -> Ensemble:
-        """The branches spend `share` of their budget."""
-        source, options, builder, classes = self.source, self.options, self.builder, self.traced.classes
-        decision = decide(self.traced, self.channels, self.split, options, self.head_cost, share)
+    def build(self, scheme: Scheme, is_trial: bool = False) -> Ensemble:
+        source, options, classes = self.source, self.options, self.traced.classes
+        decision, (split, channels) = self.planner.decide(scheme), self.planner.analysed(scheme.split)
         solution, n, weight = decision.solution, len(options.groups), first_weight(source)
+        builder = Builder(source, self.traced, channels, split, self.fresh)
+        fitter = Fitter(builder, self.inputs, n) if self.inputs and not is_trial else None
 
         inherited = []
-        if options.init != "fresh":
-            measured = self.fitter.importance if self.fitter else None
-            inheritance = Inheritance(source, self.channels, self.split, builder.fresh, measured)
+        if options.init != "fresh" and not is_trial:
+            measured = fitter.importance if fitter else None
+            inheritance = Inheritance(source, channels, split, builder.fresh, measured)
             inherited = [inheritance.branch(choice, solution.trunk) for choice in solution.branches]
         draws = [weights.draw for weights in inherited] or [builder.fresh.draw] * n
         ensemble = Ensemble(
@@ -168,7 +157,6 @@ class _Rewrite:
             decision.plan,
             classes,
         )
-        self.inherited[ensemble] = inherited
         ensemble.training = ensemble.branches.training = source.training
         info = ModelInfo.of(source).with_changes(
             num_classes=classes, input_size=decision.plan.input_size, calibration=None, libraries=None
@@ -176,6 +164,8 @@ class _Rewrite:
         info.with_changes(task=info.task or task_shown(self.traced)).attach_to(ensemble)
         keep_behaviour(ensemble, source, self.traced, is_fresh=options.init == "fresh")
         _require_that_it_runs(ensemble)
+        if fitter:
+            fitter.fit(ensemble, inherited)
         return ensemble
 
 

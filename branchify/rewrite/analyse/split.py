@@ -78,13 +78,34 @@ def _default_split(layout: Outline, starts: list[int], valid: dict[str, int], sk
         return layout.name_at(max(ample, default=starts[0])) or ""
     if starts:
         return layout.name_at(starts[-2:][0] if len(starts) > 1 else starts[0]) or ""
+    return _nearest_the_middle(valid, layout.on_feature_maps())
+
+
+def middle_of(trace: Trace, last_stage: str) -> list[str]:
+    """The split that halves the last stage, if it has layers enough."""
+    layout = outline(trace.eval_graph, trace.skeleton)
+    layers = [position for position in layout.on_feature_maps() if position >= layout.starts[last_stage]]
+    inside = {path: i for path, i in layout.starts.items() if layers and layers[0] < i <= layers[-1]}
+    return [_nearest_the_middle(inside, layers)] if inside else []
+
+
+def module_before(trace: Trace, stage: str, after: str) -> list[str]:
+    """The sibling with layers that runs just before a stage, if it starts later than `after`."""
+    layout = outline(trace.eval_graph, trace.skeleton)
+    last_layer = max(position for position in layout.weighted if position < layout.starts[stage])
+    siblings = [path for path in layout.starts if path.rpartition(".")[0] == stage.rpartition(".")[0]]
+    return [path for path in siblings if layout.starts[after] < layout.starts[path] <= last_layer][-1:]
+
+
+def _nearest_the_middle(starts: dict[str, int], layers: list[int]) -> str:
+    """Of the modules that start in the middle half of these layers, an outermost one."""
 
     def rank(path: str) -> tuple[bool, int, float]:
-        before = sum(position < valid[path] for position in layout.on_feature_maps())
-        off_centre = abs(before / len(layout.on_feature_maps()) - 0.5)
+        before = sum(position < starts[path] for position in layers)
+        off_centre = abs(before / len(layers) - 0.5)
         return off_centre > 0.25, path.count("."), off_centre
 
-    return min(valid, key=rank)
+    return min(starts, key=rank)
 
 
 def _share_from(start: int, layout: Outline, skeleton: nn.Module) -> float:

@@ -13,8 +13,9 @@ from branchify.rewrite.analyse.widths import Space, size_of, spaces_in
 from branchify.rewrite.options import Options
 from branchify.rewrite.solve.cost_model import Choice, cost_model
 from branchify.rewrite.solve.deviations import layer_deviations, trace_deviations
-from branchify.rewrite.solve.grouping import choose_grouped
+from branchify.rewrite.solve.grouping import choose_grouped, restricted
 from branchify.rewrite.solve.refusal import require_parity
+from branchify.rewrite.solve.scheme import Scheme
 from branchify.rewrite.solve.solver import Problem, Solution, solve_paper, solve_parity
 from branchify.rewrite.trace.graphs import Trace
 
@@ -26,14 +27,14 @@ class Decision:
 
 
 def decide(
-    trace: Trace, channels: Channels, split: Split, options: Options, head: Cost, share: float = 1
+    trace: Trace, channels: Channels, split: Split, options: Options, head: Cost, scheme: Scheme
 ) -> Decision:
-    """The branches spend `share` of what the source spends after the split."""
-    pointwise = options.widths != "paper"
+    share, pointwise = scheme.share, options.widths != "paper"
     trunk_grouping, branch_grouping = (
         choose_grouped(split, channels, trace.skeleton, shared=shared, pointwise=pointwise)
         for shared in (True, False)
     )
+    branch_grouping = restricted(branch_grouping, scheme.grouped, channels)
     trunk = _problem(trace, channels, split, trunk_grouping.grouped, shared=True)
     branch = _problem(trace, channels, split, branch_grouping.grouped, shared=False)
 
@@ -51,7 +52,7 @@ def decide(
         unspent = head + Cost(round((1 - share) * tail.params), round((1 - share) * tail.macs))
         budget = Cost(source.params - unspent.params, source.macs - unspent.macs)
         solution = solve_parity(
-            trunk, branch, options.shared_groups, options.groups, budget, options.tolerance
+            trunk, branch, options.shared_groups, options.groups, budget, options.tolerance, scheme.block
         )
 
     shared = _part(trunk, solution.trunk, options.shared_groups)
@@ -65,7 +66,7 @@ def decide(
     plan = Plan(
         split=split.name,
         input_size=trace.input_size,
-        widths=options.widths,
+        widths="parity" if options.widths == "legacy" else options.widths,
         head=options.head,
         tolerance=options.tolerance,
         source=source,

@@ -14,7 +14,8 @@ from branchify.rewrite.analyse.widths import Width, size_of, spaces_in
 from branchify.rewrite.options import Options
 from branchify.rewrite.solve.cost_model import Choice
 from branchify.rewrite.solve.grouping import Grouping
-from branchify.rewrite.solve.solver import ALIGNMENTS, Problem
+from branchify.rewrite.solve.scheme import BLOCK, LEGACY_BLOCK
+from branchify.rewrite.solve.solver import Problem
 from branchify.rewrite.trace.classifier import logits_node
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts
@@ -91,7 +92,8 @@ def layer_deviations(
             reason = f"narrowed from {size_of(link.outputs)} to {outputs} channels by the paper's rule"
             yield Deviation(f"{part}.{path}", reason)
         is_ours = any(space in problem.stage_of for space in spaces_in(link.outputs))
-        per_group = outputs // link.groups // choice.groups.get(path, 1)
-        if options.widths != "paper" and is_ours and per_group % ALIGNMENTS[0]:
-            reason = f"channels per group are not a multiple of {ALIGNMENTS[0]}: the budget is too tight"
+        count = link.groups * choice.groups.get(path, 1)
+        multiple = BLOCK if count > 1 and options.widths != "legacy" else LEGACY_BLOCK
+        if options.widths != "paper" and is_ours and outputs // count % multiple:
+            reason = f"channels per group are not a multiple of {multiple}: the budget is too tight"
             yield Deviation(f"{part}.{path}", reason)

@@ -9,6 +9,7 @@ from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.rules.registry import Connection
 from branchify.rewrite.analyse.split import Split, StageNodes
 from branchify.rewrite.analyse.widths import size_of, spaces_in
+from branchify.rewrite.solve.scheme import Grouped
 from branchify.rewrite.trace.classifier import output_nodes
 
 # Below this share of a stage's dense weights, grouping its kxk convs alone would change next to nothing.
@@ -46,6 +47,14 @@ def choose_grouped(
         just_mixed = bool(dense) and not chosen
         grouped += chosen
     return Grouping(*(list(dict.fromkeys(str(node.target) for node in nodes)) for nodes in (grouped, mixers)))
+
+
+def restricted(grouping: Grouping, kinds: Grouped, channels: Channels) -> Grouping:
+    if kinds == "none":
+        return Grouping([], [])
+    links = {path: channels.layers[path].connection for path in grouping.grouped}
+    kept = [path for path, link in links.items() if kinds == "all" or (link and link.kernel > 1)]
+    return Grouping(kept, grouping.mixers)
 
 
 def _output_layers(split: Split, channels: Channels) -> set[fx.Node]:

@@ -10,11 +10,10 @@ from branchify.nn.plan import Cost
 from branchify.rewrite.analyse.rules.registry import Connection
 from branchify.rewrite.analyse.widths import Dim, Sizes, Space, Width, runs, size_of, spaces_in
 from branchify.rewrite.solve.cost_model import Choice, CostModel, Term
+from branchify.rewrite.solve.scheme import Alignment, alignments
 from branchify.rewrite.solve.search import Array, Quadratic, refine, relax, round_by_kind
 from branchify.rewrite.trace.graphs import BATCH
 
-# Channels per group, best first. Kernels are written for multiples of 8.
-ALIGNMENTS = (8, 4, 2, 1)
 # How far a branch may be from an equal share before alignment gives way.
 SHARE_TOLERANCE = 0.1
 
@@ -52,7 +51,7 @@ def solve_paper(trunk: Problem, branch: Problem, shared_groups: int, groups: Seq
 
 def _by_formula(problem: Problem, given: Sizes, groups: int, factor: float) -> Choice:
     assigned = _assign_groups(problem, given, groups)
-    steps = _steps(problem, assigned, 1)
+    steps = _steps(problem, assigned, Alignment(1, 1))
     sizes = {}
     for space, needed in steps.items():
         step = lcm(needed, groups) if space.size * factor >= groups else needed
@@ -61,22 +60,29 @@ def _by_formula(problem: Problem, given: Sizes, groups: int, factor: float) -> C
 
 
 def solve_parity(
-    trunk: Problem, branch: Problem, shared_groups: int, groups: Sequence[int], total: Cost, tolerance: float
+    trunk: Problem,
+    branch: Problem,
+    shared_groups: int,
+    groups: Sequence[int],
+    total: Cost,
+    tolerance: float,
+    block: int,
 ) -> Solution:
     """The best-aligned widths whose trunk and branches cost `total`, or failing that the nearest ones."""
     budget = _pair(total)
     slack = np.maximum(tolerance / 4 * budget, 0.5)
     attempts = []
-    for alignment in ALIGNMENTS:
+    preferred = alignments(block)
+    for ladder in (preferred[start:] for start in range(len(preferred))):
         shared = Choice()
         if shared_groups > 1:
-            shared = _fit(trunk, {}, shared_groups, _pair(trunk.model.cost(Choice())), slack, alignment)
+            shared = _fit(trunk, {}, shared_groups, _pair(trunk.model.cost(Choice())), slack, ladder)
         remaining = budget - _pair(trunk.model.cost(shared))
         fitted, costs = {}, []
         # The most groups mean the coarsest steps: those go first, and the rest absorb their error.
         for done, index in enumerate(sorted(range(len(groups)), key=lambda i: -groups[i])):
             share = np.maximum(remaining / (len(groups) - done), 1)
-            fitted[index] = _fit(branch, shared.sizes, groups[index], share, slack, alignment)
+            fitted[index] = _fit(branch, shared.sizes, groups[index], share, slack, ladder)
             costs.append(_pair(branch.model.cost(fitted[index])))
             remaining -= costs[-1]
         solution = Solution(shared, tuple(fitted[index] for index in range(len(groups))))
@@ -92,7 +98,9 @@ def _pair(cost: Cost) -> Array:
     return np.array([cost.params, cost.macs], dtype=float)
 
 
-def _fit(problem: Problem, given: Sizes, groups: int, target: Array, slack: Array, alignment: int) -> Choice:
+def _fit(
+    problem: Problem, given: Sizes, groups: int, target: Array, slack: Array, ladder: list[Alignment]
+) -> Choice:
     assigned = _assign_groups(problem, given, groups)
     spaces = list(problem.stage_of)
     model = _quadratic(problem, Choice(given, assigned))
@@ -101,9 +109,9 @@ def _fit(problem: Problem, given: Sizes, groups: int, target: Array, slack: Arra
 
     ideal = relax(model, source, target, slack, np.ones(len(spaces), dtype=bool))
     # A narrow space takes the best alignment that does not force it far above its ideal size.
-    ladder = [list(_steps(problem, assigned, a).values()) for a in ALIGNMENTS if a <= alignment]
-    steps = np.array(ladder[-1], dtype=float)
-    for coarser in np.array(ladder[-2::-1], dtype=float):
+    rungs = [list(_steps(problem, assigned, alignment).values()) for alignment in ladder]
+    steps = np.array(rungs[-1], dtype=float)
+    for coarser in np.array(rungs[-2::-1], dtype=float):
         steps = np.where(coarser <= 1.5 * ideal, coarser, steps)
     # Spaces that were alike in the source stay alike unless the budget needs otherwise.
     labels: dict[object, int] = {}
@@ -131,12 +139,12 @@ def _assign_groups(problem: Problem, given: Sizes, groups: int) -> dict[str, int
     }
 
 
-def _steps(problem: Problem, assigned: Mapping[str, int], alignment: int) -> dict[Space, int]:
+def _steps(problem: Problem, assigned: Mapping[str, int], alignment: Alignment) -> dict[Space, int]:
     """What each space must be a multiple of, for its layers to have aligned channels in each group."""
     steps = dict.fromkeys(problem.stage_of, 1)
     for path, link in problem.connections.items():
         groups = assigned.get(path, 1 if isinstance(link.groups, Width) else link.groups)
-        multiple = alignment * groups
+        multiple = alignment.of(groups)
         for space, times in runs(link.inputs) + runs(link.outputs):
             if space in steps:
                 steps[space] = lcm(steps[space], multiple // gcd(multiple, times))
