@@ -12,22 +12,22 @@ from pathlib import Path
 
 import timm
 import torch
-import torchvision
 from torch import nn
 
 from branchify.errors import BranchifyError, did_you_mean, summarise
+from branchify.models import torchvision_models
 from branchify.models.paper import NETWORKS
 from branchify.serialization.files import load
 
 _CATALOGUES: dict[str, Callable[[], list[str]]] = {
     "timm": timm.list_models,
-    "torchvision": lambda: torchvision.models.list_models(torchvision.models),
+    "torchvision": torchvision_models.names,
     "paper": lambda: list(NETWORKS),
 }
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 
-def _is_file(spec: str) -> bool:
+def is_file(spec: str) -> bool:
     return Path(spec).is_file() or "/" in spec or spec.lower().endswith(_CHECKPOINT_SUFFIXES)
 
 
@@ -37,13 +37,13 @@ def _parse(spec: str) -> tuple[str, str]:
 
 
 def is_library_name(spec: str) -> bool:
-    return not _is_file(spec) and _parse(spec)[0] in _CATALOGUES
+    return not is_file(spec) and _parse(spec)[0] in _CATALOGUES
 
 
 def expand(spec: str) -> list[str] | None:
     """The models that a pattern such as `resnet*` or `torchvision:vgg??` names. None if it is no pattern."""
     library, name = _parse(spec)
-    if _is_file(spec) or library not in _CATALOGUES or not set(name) & set("*?["):
+    if is_file(spec) or library not in _CATALOGUES or not set(name) & set("*?["):
         return None
     matches = fnmatch.filter(_CATALOGUES[library](), name)
     if not matches:
@@ -53,7 +53,7 @@ def expand(spec: str) -> list[str] | None:
 
 def build_for_counting(spec: str, num_classes: int | None, in_chans: int | None) -> nn.Module:
     """The model, on the meta device if it comes from a library, so that its size does not matter."""
-    if _is_file(spec):
+    if is_file(spec):
         if num_classes is not None:
             raise BranchifyError("A saved model's classes are fixed. Leave out --num-classes.")
         return load(spec)
@@ -70,7 +70,7 @@ def build_for_counting(spec: str, num_classes: int | None, in_chans: int | None)
 
 def build_for_timing(spec: str, num_classes: int | None, in_chans: int | None) -> nn.Module:
     """The model with real weights, untrained if it comes from a library."""
-    if _is_file(spec):
+    if is_file(spec):
         return build_for_counting(spec, num_classes, in_chans)
     return _call(spec, _configured(spec, num_classes, in_chans))
 
@@ -79,7 +79,7 @@ def build_for_training(
     spec: str, num_classes: int | None, in_chans: int | None, pretrained: bool
 ) -> nn.Module:
     """With `pretrained`, a library's weights and a new classifier. A file or factory supplies its own."""
-    if _is_file(spec):
+    if is_file(spec):
         return load(spec)
     library, constructor = _parse(spec)[0], _configured(spec, num_classes, in_chans)
     if library not in _CATALOGUES and not _takes_num_classes(constructor.func):
@@ -90,18 +90,7 @@ def build_for_training(
         raise BranchifyError("The paper's networks have no pretrained weights. Leave out --pretrained.")
     if library == "timm":
         return _call(spec, partial(constructor, pretrained=True))
-    # torchvision refuses another class count with its weights.
-    model, fresh = (
-        _call(spec, partial(constructor, weights="DEFAULT", num_classes=1000)),
-        _call(spec, constructor),
-    )
-    for path, layer in list(model.named_modules()):
-        if (
-            isinstance(layer, nn.Linear | nn.Conv2d)
-            and layer.weight.shape != fresh.get_parameter(f"{path}.weight").shape
-        ):
-            model.set_submodule(path, fresh.get_submodule(path))
-    return model
+    return _call(spec, partial(torchvision_models.pretrained, _parse(spec)[1], num_classes))
 
 
 def _takes_num_classes(factory: Callable[..., nn.Module]) -> bool:
@@ -123,7 +112,7 @@ def _constructor(library: str, name: str) -> Callable[..., nn.Module]:
     if library == "timm" and timm.is_model(name):
         return partial(timm.create_model, name)
     if name in _CATALOGUES[library]():
-        return NETWORKS[name] if library == "paper" else partial(torchvision.models.get_model, name)
+        return NETWORKS[name] if library == "paper" else partial(torchvision_models.untrained, name)
     elsewhere = [f"{other}:{name}" for other, names in _CATALOGUES.items() if name in names()]
     hint = (
         f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(name.lower(), _CATALOGUES[library]())

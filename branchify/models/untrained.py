@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import timm
 import torch
-import torchvision
 from torch import Tensor, nn
 
 from branchify._utils.introspect import own_tensors, private_copy
 from branchify._utils.randomness import OwnRandomness
+from branchify.models import torchvision_models
 
 
 def untrained_tensors(model: nn.Module) -> dict[str, tuple[nn.Module, Tensor]]:
@@ -47,28 +47,6 @@ def _rebuild(model: nn.Module) -> nn.Module | None:
     twin: nn.Module | None = None
     if timm.is_model(name):
         twin = timm.create_model(name)
-    elif name := _torchvision_name(model):
-        twin = torchvision.models.get_model(name)
+    elif name := torchvision_models.name_of(model):
+        twin = torchvision_models.untrained(name)
     return twin if type(twin) is type(model) else None
-
-
-def _torchvision_name(model: nn.Module) -> str:
-    """torchvision's models do not record their name, so find the builder whose result has the same shapes."""
-    if not type(model).__module__.startswith("torchvision.models."):
-        return ""
-    for name in torchvision.models.list_models(torchvision.models):
-        builder = torchvision.models.get_model_builder(name)
-        if builder.__module__ != type(model).__module__:
-            continue
-        try:
-            with torch.device("meta"):
-                candidate = builder()
-        except (RuntimeError, NotImplementedError):
-            continue  # some constructors compute with tensors, which the meta device cannot do
-        if _conv_shapes(candidate) == _conv_shapes(model):
-            return str(name)
-    return ""
-
-
-def _conv_shapes(model: nn.Module) -> list[tuple[int, ...]]:
-    return [tuple(module.weight.shape) for module in model.modules() if isinstance(module, nn.Conv2d)][1:]
