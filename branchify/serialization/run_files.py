@@ -20,6 +20,7 @@ class RunFiles:
         self.checkpoint_file = path / "checkpoint.safetensors"
         self.metrics_file = path / "metrics.csv"
         self.model_file = path / "model.safetensors"
+        self.best_file = path / "best.safetensors"
         self.stack_file = path / "stack.safetensors"
         self.predictor_file = path / "predictor.safetensors"
         self.snapshots = path / SNAPSHOTS

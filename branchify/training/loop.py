@@ -1,8 +1,7 @@
 """The training loop, on Lightning Fabric. An epoch is seeded by its number, so resuming changes nothing."""
 
 import time
-from dataclasses import dataclass
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from math import isfinite
 
@@ -12,127 +11,107 @@ from lightning.fabric import Fabric
 from torch import Tensor, nn
 
 from branchify.data.augment import Augment
-from branchify.data.images import Images
 from branchify.errors import BranchifyError
-from branchify.evaluation.scoring import predict, score
+from branchify.evaluation.scoring import Evaluation, rank
 from branchify.nn.ensemble import Ensemble
-from branchify.nn.loss import SelfDistillationLoss
 from branchify.nn.preprocessing import Preprocessing
 from branchify.schedules import FACTORS
 from branchify.stacking.collect import Collector
-from branchify.training.processes import on_first_process
+from branchify.training import optimizer
+from branchify.training.balance import epoch_order
+from branchify.training.course import Course
+from branchify.training.last_layers import last_layers
+from branchify.training.objective import Objective
+from branchify.training.options import TrainingOptions
+from branchify.training.processes import on_first_process, seed_own_device, send
 from branchify.training.progress import Progress
-from branchify.training.recipe import Recipe
 from branchify.training.run_folder import History, ResumeState, RunFolder
-from branchify.training.snapshots import Cycles
+from branchify.training.validation import validate
 
 # Reading the loss makes the CPU wait for the GPU.
-_STEPS_BETWEEN_CHECKS = 20
-
-
-@dataclass(frozen=True)
-class Course:
-    """What the ensemble and the plain model have in common."""
-
-    train: Images
-    val: Images
-    classes: int
-    preprocessing: Preprocessing
-    recipe: Recipe
-    seed: int
-    validate_every: int
-    teacher: nn.Module | None
-    cycles: Cycles | None
+_STEPS_BETWEEN_CHECKS = 50
 
 
 class Trainer:
-    def __init__(self, fabric: Fabric, model: Ensemble, course: Course, folder: RunFolder) -> None:
-        self.fabric, self.model, self.course, self.folder = fabric, model, course, folder
-        recipe = course.recipe
+    """If the folder has a checkpoint, the model must be the one loaded from it."""
+
+    def __init__(
+        self, fabric: Fabric, model: Ensemble, course: Course, options: TrainingOptions, folder: RunFolder
+    ) -> None:
+        self.fabric, self.model, self.course, self.options, self.folder = (
+            fabric,
+            model,
+            course,
+            options,
+            folder,
+        )
+        recipe, dataset = course.recipe, course.dataset
+        self.last_layers = last_layers(model, course.preprocessing.input_size) if course.units else []
         self.layout = _fastest_layout(model, course.preprocessing)
         model.to(fabric.device, memory_format=self.layout)  # type: ignore[call-overload]
-        self.wrapped, self.optimizer = fabric.setup(model, _optimizer(model, recipe))
-        self.teacher = None if course.teacher is None else course.teacher.to(fabric.device)
+        self.wrapped, self.optimizer = fabric.setup(model, optimizer.make_optimizer(model, recipe))
         self.base_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.loss = SelfDistillationLoss(recipe.temperature, label_smoothing=recipe.label_smoothing)
-        self.augment = Augment(recipe, course.preprocessing, course.classes)
+        self.objective = Objective(model, course, fabric.device)
+        self.augment = Augment(recipe, course.preprocessing, len(dataset.classes), dataset.task)
         self.batch_size, self.steps = recipe.batches(len(course.train))
         self.collector: Collector | None = None
+        self.history: History = []
+        self.best_epoch: int | None = None
 
-    def fit(self, title: str) -> Tensor:
-        """Train to the last epoch, and give the validation member logits.
+    def fit(self, title: str) -> Evaluation:
+        """Train to the last epoch, or until patience runs out, and score that epoch."""
+        self._restore(self.folder.read_checkpoint())
+        epochs, evaluation = self.course.recipe.epochs, None
+        with Progress(title, epochs, self.steps, len(self.history), self.fabric.is_global_zero) as progress:
+            while (epoch := len(self.history)) < epochs and not self._is_out_of_patience():
+                evaluation, start = None, time.perf_counter()
+                with self._standardised_outputs():
+                    loss = self._train_epoch(epoch, progress)
+                rate, seconds = self.optimizer.param_groups[-1]["lr"], round(time.perf_counter() - start, 2)
+                self.history.append({"epoch": epoch + 1, "loss": loss, "lr": rate, "seconds": seconds})
+                if self._validates_after(epoch + 1):
+                    evaluation = self.validate()
+                    self._record(evaluation.scores())
+                on_first_process(self.fabric, self._write_checkpoint)
+                progress.end_epoch(self.history[-1])
+        return evaluation or self.validate()
 
-        If the folder has a checkpoint, the model must be the one loaded from it.
-        """
-        checkpoint, epochs = self.folder.read_checkpoint(), self.course.recipe.epochs
-        history = checkpoint.history
-        if not history:
-            on_first_process(self.fabric, self.folder.clear_snapshots)
-        if self.course.cycles:
-            self.collector = self.course.cycles.collector(
-                self.model, self.folder.snapshots, self._validation_nll
-            )
-        if history:
-            self._restore(checkpoint)
-        shown = self.fabric.is_global_zero
-        members = None
-        with Progress(title, epochs, self.steps, len(history), shown) as progress:
-            for epoch in range(len(history), epochs):
-                start = time.perf_counter()
-                row: dict[str, float | None] = {
-                    "epoch": epoch + 1,
-                    "loss": self._train_epoch(epoch, progress),
-                }
-                row |= {
-                    "lr": self.optimizer.param_groups[-1]["lr"],
-                    "seconds": round(time.perf_counter() - start, 2),
-                }
-                if (epoch + 1) % self.course.validate_every == 0 or epoch + 1 == epochs:
-                    members = self._validate()
-                    self._require_finite(members.sum(), epoch, "validation output")
-                    row |= score(members, self.course.val.labels)
-                history.append(row)
-                on_first_process(self.fabric, partial(self._write_checkpoint, history))
-                progress.end_epoch(row)
-        return self._validate() if members is None else members
+    def validate(self) -> Evaluation:
+        self.wrapped.eval()
+        return validate(self.fabric, self.model, self.course, self.layout)
 
-    def _members(self, model: nn.Module, images: Tensor) -> Tensor:
-        members: Tensor = model(images.contiguous(memory_format=self.layout), members=True)
-        return members
+    def _validates_after(self, epochs_done: int) -> bool:
+        return epochs_done % self.options.validate_every == 0 or epochs_done == self.course.recipe.epochs
 
-    def _teacher_logits(self, images: Tensor) -> Tensor | None:
-        with torch.no_grad(), self.fabric.autocast():
-            return None if self.teacher is None else self.teacher(images.contiguous())
+    def _is_out_of_patience(self) -> bool:
+        done, patience = len(self.history), self.options.patience
+        if patience is None or self.best_epoch is None or not self._validates_after(done):
+            return False
+        return done - self.best_epoch >= patience
+
+    def _record(self, scores: dict[str, float]) -> None:
+        row = self.history[-1]
+        row |= scores
+        is_better = self.best_epoch is None or rank(row) < rank(self.history[self.best_epoch - 1])
+        if self.course.may_choose and is_better:
+            self.best_epoch = len(self.history)
+
+    def _standardised_outputs(self) -> AbstractContextManager[None]:
+        return self.course.units.taken_out_of(self.last_layers) if self.course.units else nullcontext()
 
     def _train_epoch(self, epoch: int, progress: Progress) -> float:
-        fabric, recipe, cycles = self.fabric, self.course.recipe, self.course.cycles
-        order = torch.randperm(
-            len(self.course.train), generator=torch.Generator().manual_seed(self._seed(epoch))
-        )
+        fabric, course = self.fabric, self.course
+        generator = torch.Generator().manual_seed(self._seed(epoch))
+        order = epoch_order(course.train, course.recipe.balance == "sampling", generator)
         batches = order[: self.steps * self.batch_size].view(self.steps, -1)
         own_batches = list(batches[:, fabric.global_rank :: fabric.world_size])
-        torch.manual_seed(self._seed(epoch, 1 + fabric.global_rank))
+        seed_own_device(self._seed(epoch, 1 + fabric.global_rank), fabric.device)
         self.wrapped.train()
         total = torch.zeros((), device=fabric.device)
-        for step, batch in enumerate(self.course.train.batches(own_batches)):
-            index = epoch * self.steps + step
-            done = index / (recipe.epochs * self.steps)
-            factor = cycles.factor(index) if cycles else FACTORS[recipe.schedule](done)
-            factor *= min((index + 1) / max(recipe.warmup * recipe.epochs * self.steps, 1), 1)
-            for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
-                group["lr"] = rate * factor
-            self.loss.alpha = recipe.alpha * (done / recipe.alpha_ramp if done < recipe.alpha_ramp else 1)
-            images, target = self.augment(*fabric.to_device(batch))
-            members = self._members(self.wrapped, images)
-            loss = self.loss(members, target, self._teacher_logits(images))
-            self.optimizer.zero_grad()
-            fabric.backward(loss)
-            self.optimizer.step()
-            total += loss.detach()
+        for step, (pixels, labels) in enumerate(course.train.batches(own_batches)):
+            total += self._step(epoch * self.steps + step, pixels, labels)
             if step % _STEPS_BETWEEN_CHECKS == 0:
                 self._require_finite(total, epoch, "loss")
-            if cycles and self.collector and index >= cycles.spare_steps:
-                self.collector.step(nn.functional.cross_entropy(members.detach().float().mean(0), target))
             progress.advance()
         mean = self._require_finite(total / self.steps, epoch, "loss")
         # The last step may have ruined the weights after its loss was taken.
@@ -140,8 +119,30 @@ class Trainer:
         self._require_finite(torch.stack(sums).isfinite().all().log(), epoch, "model")
         return mean
 
+    def _step(self, index: int, pixels: Tensor, labels: Tensor) -> Tensor:
+        fabric, recipe, cycles = self.fabric, self.course.recipe, self.course.cycles
+        all_steps = recipe.epochs * self.steps
+        done = index / all_steps
+        factor = cycles.factor(index) if cycles else FACTORS[recipe.schedule](done)
+        factor *= min((index + 1) / max(recipe.warmup * all_steps, 1), 1)
+        for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
+            group["lr"] = rate * factor
+        alpha = recipe.alpha * (done / recipe.alpha_ramp if done < recipe.alpha_ramp else 1)
+
+        images, labels = self.augment(send(pixels, fabric.device), send(labels, fabric.device))
+        members = self.wrapped(images.contiguous(memory_format=self.layout), members=True)
+        with fabric.autocast():
+            taught = self.objective.teacher_logits(images)
+        loss = self.objective.loss(members, labels, taught, alpha)
+        self.optimizer.zero_grad()
+        fabric.backward(loss)
+        self.optimizer.step()
+        if cycles and self.collector and index >= cycles.spare_steps:
+            self.collector.step(self.objective.nll(members, labels))
+        return loss.detach()
+
     def _seed(self, *keys: int) -> int:
-        return int(np.random.SeedSequence(self.course.seed, spawn_key=keys).generate_state(1)[0])
+        return int(np.random.SeedSequence(self.options.seed, spawn_key=keys).generate_state(1)[0])
 
     def _require_finite(self, value: Tensor, epoch: int, what: str) -> float:
         """The mean over all processes, so that all of them stop together."""
@@ -153,77 +154,43 @@ class Trainer:
             )
         return mean
 
-    def _validate(self) -> Tensor:
-        fabric, course = self.fabric, self.course
-        self.wrapped.eval()
-        if fabric.world_size > 1:
-            for buffer in self.model.buffers():
-                torch.distributed.broadcast(buffer, 0)
-        batches = list(torch.arange(len(course.val)).split(max(self.batch_size // fabric.world_size, 1)))
-        # Not through DDP, nor Fabric's all_gather: both need every process to have the same number of images.
-        own_batches = batches[fabric.global_rank :: fabric.world_size]
-        with fabric.autocast():
-            own = predict(
-                partial(self._members, self.model),
-                course.val,
-                own_batches,
-                course.preprocessing,
-                fabric.device,
-            )
-        shares = [own] * fabric.world_size
-        if fabric.world_size > 1:
-            torch.distributed.all_gather_object(shares, own)
-        return torch.cat([shares[i % len(shares)][i // len(shares)] for i in range(len(batches))], dim=1)
-
-    def _validation_nll(self) -> float:
-        return float(nn.functional.cross_entropy(self._validate().mean(0), self.course.val.labels))
-
-    def _write_checkpoint(self, history: History) -> None:
+    def _write_checkpoint(self) -> None:
         precision = self.fabric.strategy.precision.state_dict()
         collector = self.collector.state_dict() if self.collector else {}
-        self.folder.write_checkpoint(
-            self.model, ResumeState(history, self._optimizer_state(), precision, collector)
+        state = ResumeState(
+            self.history, optimizer.state_of(self.optimizer), precision, collector, self.best_epoch
         )
+        self.folder.write_checkpoint(self.model, state)
+        self._write_what_follows_from_it()
 
-    def _optimizer_state(self) -> dict[str, Tensor]:
-        return {
-            f"{index}.{name}": tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for index, state in self.optimizer.state_dict()["state"].items()
-            for name, tensor in state.items()
-        }
+    def _write_what_follows_from_it(self) -> None:
+        """After the checkpoint and again on resuming, so that a kill in between loses nothing."""
+        self.folder.write_metrics(self.history)
+        if self.best_epoch == len(self.history):
+            self.folder.write_best(self.model, self.course.dataset.fingerprint)
 
     def _restore(self, checkpoint: ResumeState) -> None:
-        optimizer = self.optimizer.state_dict()
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        for key, tensor in checkpoint.optimizer.items():
-            index, name = key.split(".")
-            # The fused optimisers need their state in the layout of its parameter.
-            state = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
-            optimizer["state"].setdefault(int(index), {})[name] = state
-        self.optimizer.load_state_dict(optimizer)
-        self.fabric.strategy.precision.load_state_dict(checkpoint.precision)
-        if self.collector:
-            self.collector.load_state_dict(checkpoint.collector)
-        on_first_process(self.fabric, partial(self.folder.write_metrics, checkpoint.history))
+        self.history, self.best_epoch = checkpoint.history, checkpoint.best_epoch
+        if not self.history:
+            on_first_process(self.fabric, self.folder.clear_snapshots)
+        if cycles := self.course.cycles:
+            self.collector = cycles.collector(self.model, self.folder.snapshots, self._validation_nll)
+        if self.history:
+            optimizer.restore(self.optimizer, checkpoint.optimizer)
+            self.fabric.strategy.precision.load_state_dict(checkpoint.precision)
+            if self.collector:
+                self.collector.load_state_dict(checkpoint.collector)
+            on_first_process(self.fabric, self._write_what_follows_from_it)
 
-
-def _optimizer(model: Ensemble, recipe: Recipe) -> torch.optim.Optimizer:
-    trunk = set(model.trunk.parameters())
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trainable if p in trunk], "lr": recipe.lr * recipe.trunk_lr_factor},
-        {"params": [p for p in trainable if p not in trunk], "lr": recipe.lr},
-    ]
-    if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=0.9, nesterov=True, weight_decay=recipe.weight_decay)
-    return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+    def _validation_nll(self) -> float:
+        return self.validate().scores()["nll"]
 
 
 @torch.no_grad()
 def _fastest_layout(model: nn.Module, preprocessing: Preprocessing) -> torch.memory_format:
     """channels_last, unless the model calls `view` in a way that only the usual layout allows."""
     try:
-        model.to(memory_format=torch.channels_last)
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         model.eval()(torch.zeros(2, *preprocessing.input_size).contiguous(memory_format=torch.channels_last))
     except RuntimeError:
         return torch.contiguous_format

@@ -1,136 +1,178 @@
-"""The models for a data set, and the preprocessing that suits them."""
+"""Everything that is decided before the first step. No file is written, so bad input leaves no run."""
 
 import hashlib
-from functools import partial
-from statistics import median_high
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
-import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from branchify._utils.checks import InputSize
-from branchify._utils.dry_run import RunFailed, dry_run
-from branchify._utils.introspect import default_input_size, private_copy, unwrap
-from branchify.data.datasets import LabelledData, Sample
-from branchify.data.images import Images, open_image
+from branchify.data.augment import check_mix
+from branchify.data.datasets import LabelledData
+from branchify.data.images import Images
 from branchify.errors import BranchifyError
-from branchify.models.spec import build_for_training
 from branchify.nn.ensemble import Ensemble
+from branchify.nn.heads import AttentionHead, LinearHead
 from branchify.nn.info import ModelInfo
-from branchify.nn.preprocessing import Preprocessing
-from branchify.rewrite.transform import transform
-from branchify.serialization.files import to_bytes
+from branchify.nn.loss import SelfDistillationLoss
+from branchify.rewrite.options import check_options
+from branchify.serialization.files import load
+from branchify.training.balance import check_balance, class_weights, count_classes
+from branchify.training.course import (
+    Course,
+    checked_teacher,
+    choose_recipe,
+    open_training_data,
+    output_shape,
+    task_for,
+)
+from branchify.training.inputs import choose_input_size, choose_preprocessing
+from branchify.training.networks import Branching, last_stage, with_classes_of
+from branchify.training.options import TrainingOptions
+from branchify.training.run_folder import RunFolder
+from branchify.training.snapshots import plan_cycles
+from branchify.training.source import Source, open_source
+from branchify.training.units import Units, can_hold_units
 
-SMALL_SIDE = 128
-_SURVEYED = 512
+Settings = Mapping[str, Any]
+_FEWEST_TO_FIT = 100  # images
 
 
-def _survey(dataset: LabelledData, count: int) -> list[Sample]:
-    samples = dataset.splits["train"]
-    return samples[:: max(len(samples) // count, 1)]
+@dataclass(frozen=True)
+class Prepared:
+    source: Source
+    course: Course
+    branching: Branching
+    settings: Settings  # what run.json records, and a resumed run must share
 
 
-def make_source(
-    model: str | nn.Module, dataset: LabelledData, size: InputSize | None, pretrained: bool, seed: int
-) -> nn.Module:
-    if not isinstance(model, str):
-        return unwrap(model)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return build_for_training(model, len(dataset.classes), size[0] if size else None, pretrained)
+def prepare(options: TrainingOptions, folder: RunFolder) -> Prepared:
+    """A resumed run takes each default from its own record, since today's may differ."""
+    earlier = folder.read_settings() if options.resume and folder.settings_file.exists() else None
+    dataset = open_training_data(options, earlier)
+    source = open_source(options, dataset)
+    if source.file and source.file.resolve().is_relative_to(folder.path.resolve()):
+        raise BranchifyError(
+            f"The run would replace {source.file}, which it starts from. Choose another --out."
+        )
+    size = options.input_size or tuple((earlier or {}).get("input_size", ()))
+    size = size or choose_input_size(source, dataset, options.pretrained)
+    if size[0] not in (1, 3):
+        raise BranchifyError(f"Images are read with 1 or 3 channels, and the input size has {size[0]}.")
+    source = with_classes_of(dataset, source, size, options.seed)
+    course = _plan_course(options, dataset, source, size, folder, earlier)
+    branching = _choose_branching(options, source, course, earlier)
+    if branching.head != "mean" and course.task.kind == "regression":
+        raise BranchifyError(
+            "A learned head weighs the branches by their logits. For numbers, leave out --head."
+        )
+    return Prepared(source, course, branching, _settings(options, source, course))
 
 
-def shapes_fingerprint(model: nn.Module) -> str:
+def _plan_course(
+    options: TrainingOptions,
+    dataset: LabelledData,
+    source: Source,
+    size: InputSize,
+    folder: RunFolder,
+    earlier: Settings | None,
+) -> Course:
+    samples, classes = dataset.splits["train"], dataset.classes
+    task = task_for(source.model, dataset, size)
+    preset, recipe = choose_recipe(options, dataset, size, source.is_trained, earlier)
+    if min(recipe.batch_size, len(samples)) < 2 * options.processes:
+        raise BranchifyError("Each process needs two images a batch. Use a larger batch or fewer devices.")
+    if options.snapshots and (dataset.has_masks or dataset.task.kind != "multiclass"):
+        raise BranchifyError("Snapshots are stacked by one class for each image. Leave out --snapshots.")
+    positions = options.snapshot_mid, options.snapshot_offset, options.snapshot_window
+    cycles = plan_cycles(options.snapshots, recipe.steps(len(samples)), *positions)
+    teacher = (
+        None if options.teacher is None else checked_teacher(options.teacher, source.model, dataset, size)
+    )
+
+    preprocessing = None
+    if earlier is not None and folder.checkpoint_file.exists():
+        preprocessing = ModelInfo.of(load(folder.checkpoint_file, source.own_layers)).preprocessing
+    preprocessing = preprocessing or choose_preprocessing(source, dataset, size, recipe.crop, options)
+    # Each of these refuses what does not suit the task.
+    check_balance(recipe.balance, dataset.task, dataset.has_masks)
+    check_mix(recipe.mix, dataset.task)
+    SelfDistillationLoss(task=task, label_smoothing=recipe.label_smoothing)
+
+    train = Images(samples, classes, preprocessing.uncropped(), reused=True)
+    val = Images(dataset.splits[dataset.held_out], classes, preprocessing, reused=True)
+    weights = units = None
+    if recipe.balance == "weights":
+        outputs, *_ = output_shape(source.model, size)
+        counts = count_classes(train, dataset.task, len(classes), dataset.has_masks)
+        weights = class_weights(*counts, task)[-outputs:]
+    if task.kind == "regression" and can_hold_units(source.model, size):
+        units = Units.of(train.labels)
+    return Course(dataset, train, val, preprocessing, task, preset, recipe, cycles, teacher, weights, units)
+
+
+def _choose_branching(
+    options: TrainingOptions, source: Source, course: Course, earlier: Settings | None
+) -> Branching:
+    if isinstance(source.model, Ensemble):
+        return _branching_of(source.model, options)
+    groups, head = options.groups or check_options().groups, options.head or "mean"
+    if earlier is not None:
+        return Branching(
+            groups, options.split or earlier.get("split"), options.init or earlier.get("init"), head
+        )
+    can_fit = len(groups) > 1 and len(course.train) >= _FEWEST_TO_FIT
+    init = options.init or ("fresh" if not source.is_trained else "fit" if can_fit else "inherit")
+    branching = Branching(groups, options.split, init, head)
+    if options.split is None and init != "fresh" and not course.dataset.has_masks:
+        return replace(branching, split=last_stage(source.model, groups, course.preprocessing.input_size))
+    return branching
+
+
+def _branching_of(ensemble: Ensemble, options: TrainingOptions) -> Branching:
+    head = {LinearHead: "linear", AttentionHead: "attention"}.get(type(ensemble.head), "mean")  # type: ignore[call-overload]
+    branching = Branching(ensemble.plan.groups, ensemble.plan.split, None, head)
+    for name, own in asdict(branching).items():
+        if getattr(options, name) not in (None, own):
+            flag = "--n and --groups" if name == "groups" else f"--{name}"
+            raise BranchifyError(
+                f"The model is an ensemble already, and keeps its branches. Leave out {flag}."
+            )
+    if options.compare:
+        raise BranchifyError(
+            "The model is an ensemble, so there is no plain model to train. Leave out --compare."
+        )
+    return branching
+
+
+def _settings(options: TrainingOptions, source: Source, course: Course) -> Settings:
+    checkpoint = source.file if options.checkpoint else None
+    return {
+        "model": options.model if isinstance(options.model, str) else type(source.model).__name__,
+        "architecture": _shapes_fingerprint(source.model),
+        "pretrained": options.pretrained,
+        "checkpoint": checkpoint and _content_fingerprint(checkpoint),
+        "data_fingerprint": course.dataset.fingerprint,
+        "task": course.dataset.task.kind,
+        "input_size": course.preprocessing.input_size,
+        "teacher": course.teacher and _shapes_fingerprint(course.teacher.model),
+        "snapshots": course.cycles and {"count": options.snapshots, **asdict(course.cycles)},
+        "processes": options.processes,
+        **{name: getattr(options, name) for name in ("label_columns", "mean", "std", "ema", "key")},
+        "seed": options.seed,
+        "patience": options.patience,
+        "recipe": course.preset,
+        **asdict(course.recipe),
+    }
+
+
+def _shapes_fingerprint(model: nn.Module) -> str:
     shapes = [tuple(parameter.shape) for parameter in model.parameters()]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
 
 
-def checked_teacher(teacher: nn.Module, dataset: LabelledData, size: InputSize) -> nn.Module:
-    try:
-        shape = dry_run(unwrap(teacher), size, lambda model, image: model(image).shape)
-    except RunFailed as failure:
-        raise BranchifyError(f"The teacher does not run on the student's inputs: {failure}.") from failure
-    if shape != (1, len(dataset.classes)):
-        raise BranchifyError(
-            f"The teacher has {shape[-1]} outputs, and the data {len(dataset.classes)} classes."
-        )
-    return private_copy(unwrap(teacher)).float().eval()
-
-
-def choose_input_size(model: nn.Module, dataset: LabelledData, pretrained: bool) -> InputSize:
-    """The model's own, unless it starts from scratch on small images."""
-    channels, *own = default_input_size(model)
-    sizes = (open_image(sample, 1).size for sample in _survey(dataset, 32))
-    width, height = map(median_high, zip(*sizes, strict=True))
-    if pretrained or max(width, height) > SMALL_SIDE:
-        height, width = own
-    return channels, height, width
-
-
-def last_stage(model: nn.Module, groups: tuple[int, ...], size: InputSize) -> str | None:
-    """Where inherited branches start, so that most trained layers stay whole. None if they do not fit."""
-    planned = partial(transform, private_copy(model, "meta"), input_size=size, seed=0)
-    stages = [stage.name for stage in planned(n=1).plan.stages if stage.name != "classifier"]
-    try:
-        return planned(groups=groups, split=stages[-1]).plan.split
-    except BranchifyError:
-        return None
-
-
-def choose_preprocessing(
-    model: nn.Module, dataset: LabelledData, size: InputSize, pretrained: bool, crop: str
-) -> Preprocessing:
-    """Pretrained weights keep the statistics that they were trained with. Otherwise the data gives them."""
-    channels = size[0]
-    if channels not in (1, 3):
-        raise BranchifyError(f"Images are read with 1 or 3 channels, and the input size has {channels}.")
-    if pretrained:
-        config = getattr(model, "pretrained_cfg", {})
-        known = config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
-        mean, std = (torch.tensor(v).double() for v in known)
-        if len(mean) != channels:
-            mean, std = mean.mean().repeat(channels), std.mean().repeat(channels)
-    else:
-        thumbnail = Preprocessing((channels, *(min(side, 64) for side in size[1:])), (0,), (1,))  # type: ignore[arg-type]
-        images = Images(_survey(dataset, _SURVEYED), dataset.classes, thumbnail, reused=False)
-        pixels, _ = next(images.batches([torch.arange(len(images))]))
-        std, mean = torch.std_mean(pixels.double() / 255, (0, 2, 3))
-    return Preprocessing(
-        size,
-        tuple(round(value, 4) for value in mean.tolist()),
-        tuple(max(round(value, 4), 1 / 255) for value in std.tolist()),
-        crop_pct=0.875 if crop == "resized" else 1.0,
-    )
-
-
-def labelled_copy(model: Ensemble, dataset: LabelledData, preprocessing: Preprocessing) -> Ensemble:
-    """A float32 copy on the CPU that carries what `evaluate`, and the user, need to apply it."""
-    if model.num_classes != len(dataset.classes):
-        raise BranchifyError(
-            f"The model has {model.num_classes} outputs, and the data {len(dataset.classes)} classes. "
-            f"Build it with num_classes={len(dataset.classes)}."
-        )
-    model = private_copy(model, "cpu").float()
-    info, classes = ModelInfo.of(model), len(dataset.classes)
-    info.with_changes(
-        class_names=dataset.classes,
-        preprocessing=preprocessing,
-        held_out_from=dataset.fingerprint if dataset.was_divided else None,
-        pretrained_cfg=_timm_config(info.pretrained_cfg, preprocessing, classes),
-        default_cfg=_timm_config(info.default_cfg, preprocessing, classes),
-    ).attach_to(model)
-    to_bytes(model)  # a model that cannot be saved is refused now, not after an epoch
-    return model
-
-
-def _timm_config(
-    config: dict[str, Any] | None, preprocessing: Preprocessing, classes: int
-) -> dict[str, Any] | None:
-    """timm's own tools read this, so it must describe the model as it is now."""
-    if config is None:
-        return None
-    kept = {key: value for key, value in config.items() if not key.startswith("test_")}
-    return (
-        kept | preprocessing.timm_arguments() | {"crop_mode": preprocessing.crop_mode, "num_classes": classes}
-    )
+def _content_fingerprint(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:16]

@@ -8,21 +8,34 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from branchify._utils.checks import InputSize
 from branchify._utils.introspect import format_size
-from branchify.data.datasets import LabelledData
+from branchify.training.course import Course
+from branchify.training.source import Source
+
+_SKEWED = 10  # the largest class over the smallest
+_SHOWN = ("loss", "accuracy", "mean_average_precision", "rmse", "r2", "dice", "nll")
 
 
-def announce(dataset: LabelledData, size: InputSize, preset: str) -> None:
+def announce(course: Course, source: Source) -> None:
     """What was chosen for the user, while there is time to stop."""
+    dataset, recipe = course.dataset, course.recipe
+    noun = {"multiclass": "classes", "multilabel": "tags", "regression": "numbers"}[dataset.task.kind]
     names = ", ".join(dataset.classes[:5]) + ", ..." * (len(dataset.classes) > 5)
-    train, held_out = (len(dataset.splits[split]) for split in ("train", dataset.held_out))
     origin = "held out" if dataset.was_divided else f"in {dataset.held_out}"
-    print(
-        f"{len(dataset.classes)} classes ({names}); {train:,} images to train on, {held_out:,} {origin}; "
-        f"input {format_size(size)}; recipe {preset}",
-        file=sys.stderr,
-    )
+    lines = [
+        f"{len(dataset.classes)} {noun} ({names}); {len(course.train):,} images to train on, "
+        f"{len(course.val):,} {origin}; input {format_size(course.preprocessing.input_size)}",
+        f"Recipe {course.preset}: {recipe.epochs} epochs, batch {recipe.batch_size}, rate {recipe.lr:g}",
+    ]
+    if source.file and source.is_trained:
+        lines.append(f"Starting from {source.file}" + ", with a new last layer" * source.has_new_outputs)
+    if recipe.balance == "none" and dataset.task.kind == "multiclass" and not dataset.has_masks:
+        counts = course.train.labels.unique(return_counts=True)[1]
+        if counts.max() >= _SKEWED * counts.min():
+            lines.append(
+                f"Classes have {counts.min():,} to {counts.max():,} images. --balance evens them out."
+            )
+    print(*lines, sep="\n", file=sys.stderr)
 
 
 class Progress:
@@ -45,5 +58,5 @@ class Progress:
         self.bar.advance(self.task)
 
     def end_epoch(self, row: Mapping[str, float | None]) -> None:
-        values = "  ".join(f"{name} {row[name]:.4f}" for name in ("loss", "accuracy", "nll") if name in row)
+        values = "  ".join(f"{name} {row[name]:.4f}" for name in _SHOWN if name in row)
         self.console.print(f"{self.title} epoch {row['epoch']}/{self.epochs}  {values}")

@@ -1,16 +1,27 @@
-"""The numbers that define a training run, and their presets."""
+"""The numbers that define a training run, their presets, and how a preset is fitted to a small run."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from math import sqrt
 from typing import Any
 
 from branchify._utils.checks import MAX_BATCH, check_choice, check_count, check_number
+from branchify.errors import BranchifyError
 
 MAX_EPOCHS = 100_000
 MIXES = ("none", "cutmix", "mixup", "both")
+BALANCES = ("none", "weights", "sampling")
+
+_ENOUGH_STEPS = 200  # fewer leave the norms' statistics behind the weights
+_SMALLEST_BATCH = 16
+_FULL_RATE_STEPS = 1000
+_WARMUP_SHARE, _WARMUP_STEPS, _LONGEST_WARMUP = 0.025, 50, 0.3
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A field's default is what runs did before it existed, so that those resume as they began."""
+
     optimizer: str  # "sgd", with Nesterov momentum 0.9, or "adamw"
     schedule: str  # a key of schedules.FACTORS
     crop: str  # "padded" shifts the image, and "resized" zooms into it
@@ -26,40 +37,83 @@ class Recipe:
     mix: str = "none"
     flip: bool = True
     warmup: float = 0.0  # the share of training over which the rate rises from zero
+    balance: str = "none"
 
     def batches(self, images: int) -> tuple[int, int]:
         """The batch size and an epoch's steps. A short last batch would upset the norms, and is left out."""
         size = min(self.batch_size, images)
         return size, images // size
 
+    def steps(self, images: int) -> int:
+        return self.epochs * self.batches(images)[1]
 
+    def with_changes(self, changes: Mapping[str, Any]) -> "Recipe":
+        """Checked. A change of None keeps the value."""
+        recipe = replace(self, **{name: value for name, value in changes.items() if value is not None})
+        return replace(
+            recipe,
+            epochs=check_count("epochs", recipe.epochs, MAX_EPOCHS, least=0),
+            batch_size=check_count("batch_size", recipe.batch_size, MAX_BATCH, least=2),
+            lr=check_number("lr", recipe.lr, above_zero=True),
+            weight_decay=check_number("weight_decay", recipe.weight_decay),
+            alpha=check_number("alpha", recipe.alpha),
+            alpha_ramp=check_number("alpha_ramp", recipe.alpha_ramp, most=1),
+            temperature=check_number("temperature", recipe.temperature, above_zero=True),
+            label_smoothing=check_number("label_smoothing", recipe.label_smoothing, most=1),
+            trunk_lr_factor=check_number("trunk_lr_factor", recipe.trunk_lr_factor),
+            mix=check_choice("mix", recipe.mix, MIXES),
+            flip=bool(recipe.flip),
+            warmup=check_number("warmup", recipe.warmup, most=1),
+            balance=check_choice("balance", recipe.balance, BALANCES),
+        )
+
+
+RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))
+
+_CIFAR = Recipe("sgd", "cifar", "padded", epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, alpha=1)
 PRESETS = {
-    "cifar": Recipe("sgd", "cifar", "padded", epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, alpha=1),
+    "cifar": _CIFAR,
     "imagenet": Recipe(
         "sgd", "imagenet", "resized", epochs=150, batch_size=256, lr=0.1, weight_decay=1e-4, alpha=0.1
     ),
     "finetune": Recipe(
         "adamw", "one-cycle", "padded", epochs=15, batch_size=50, lr=1e-3, weight_decay=0.01, alpha=0
     ),
+    "strong": replace(_CIFAR, batch_size=50, weight_decay=2e-3, warmup=0.05, mix="both", label_smoothing=0.1),
+    "adamw": Recipe(
+        "adamw", "one-cycle", "padded", epochs=60, batch_size=32, lr=3e-3, weight_decay=0.05, alpha=1
+    ),
 }
 
 
 def make_recipe(preset: str, **changes: Any) -> Recipe:
     """A change of None keeps the preset's value."""
-    given = {name: value for name, value in changes.items() if value is not None}
-    recipe = replace(PRESETS[check_choice("recipe", preset, PRESETS)], **given)
-    return replace(
-        recipe,
-        epochs=check_count("epochs", recipe.epochs, MAX_EPOCHS),
-        batch_size=check_count("batch_size", recipe.batch_size, MAX_BATCH, least=2),
-        lr=check_number("lr", recipe.lr, above_zero=True),
-        weight_decay=check_number("weight_decay", recipe.weight_decay),
-        alpha=check_number("alpha", recipe.alpha),
-        alpha_ramp=check_number("alpha_ramp", recipe.alpha_ramp, most=1),
-        temperature=check_number("temperature", recipe.temperature, above_zero=True),
-        label_smoothing=check_number("label_smoothing", recipe.label_smoothing, most=1),
-        trunk_lr_factor=check_number("trunk_lr_factor", recipe.trunk_lr_factor),
-        mix=check_choice("mix", recipe.mix, MIXES),
-        warmup=check_number("warmup", recipe.warmup, most=1),
-        flip=bool(recipe.flip),
-    )
+    return PRESETS[check_choice("recipe", preset, PRESETS)].with_changes(changes)
+
+
+def recorded_recipe(settings: Mapping[str, Any]) -> tuple[str, Recipe]:
+    """The preset's name and the recipe that a run began with."""
+    try:
+        recipe = Recipe(**{name: settings[name] for name in RECIPE_FIELDS if name in settings})
+    except TypeError as error:
+        raise BranchifyError(
+            "The run's run.json lacks its recipe. Restore it, or start a new run."
+        ) from error
+    # The first presets each had a schedule of their own, and runs did not name them.
+    by_schedule = "finetune" if recipe.schedule == "one-cycle" else recipe.schedule
+    return settings.get("recipe", by_schedule), recipe
+
+
+def fitted_to_run(preset: Recipe, changes: Mapping[str, Any], images: int, processes: int) -> Recipe:
+    """The presets are meant for thousands of steps. A shorter run gets smaller batches and a gentler rate."""
+    recipe = preset.with_changes(changes)
+    batch_for_enough_steps = max(images * recipe.epochs // _ENOUGH_STEPS, _SMALLEST_BATCH, 2 * processes)
+    recipe = recipe.with_changes({"batch_size": min(preset.batch_size, batch_for_enough_steps), **changes})
+    if recipe.optimizer != "sgd":
+        return recipe  # AdamW's steps do not grow with the gradient, and its schedule warms up
+    steps = max(recipe.steps(images), 1)
+    for_batch = min(recipe.batches(images)[0] / preset.batch_size, 1)
+    for_length = min(sqrt(steps / _FULL_RATE_STEPS), 1)
+    warmup = min(max(_WARMUP_SHARE, _WARMUP_STEPS / steps), _LONGEST_WARMUP)
+    rate = preset.lr * min(for_batch, for_length)
+    return recipe.with_changes({"lr": float(f"{rate:.2g}"), "warmup": round(warmup, 3), **changes})

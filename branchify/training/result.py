@@ -1,37 +1,35 @@
 """What `train` returns, and its verdict on branching."""
 
 from dataclasses import dataclass
-from math import comb
 
+from branchify.evaluation.paired import PairedComparison, compare
 from branchify.evaluation.scoring import Evaluation
 from branchify.nn.ensemble import Ensemble
+from branchify.nn.predictor import Predictor
 
 
 @dataclass(frozen=True, repr=False)
 class TrainingResult:
-    """The trained ensemble, and how it and the plain model did on the held-out images at the end."""
+    """The trained ensemble, and how it and the plain model did on the held-out images."""
 
     model: Ensemble
     evaluation: Evaluation
     plain_evaluation: Evaluation | None
     is_first_process: bool  # every process of a distributed run gets the result
+    best_epoch: int | None = None  # on validation images, counted from 1
+    predictor: Predictor | None = None  # the model, calibrated on the validation images
+    why_not_calibrated: str | None = None
+
+    @property
+    def comparison(self) -> PairedComparison | None:
+        """The ensemble against the plain model, image by image, if that was trained too."""
+        return None if self.plain_evaluation is None else compare(self.evaluation, self.plain_evaluation)
 
     @property
     def verdict(self) -> str | None:
-        """Whether branching helped, if the plain model was trained too."""
-        if self.plain_evaluation is None:
-            return None
-        ours, plain = (e.logits.argmax(1) == e.labels for e in (self.evaluation, self.plain_evaluation))
-        won, lost = int((ours & ~plain).sum()), int((plain & ~ours).sum())
-        # McNemar's exact test: only the images on which the two differ carry information.
-        chance = min(2 * sum(comb(won + lost, k) for k in range(min(won, lost) + 1)) / 2 ** (won + lost), 1)
-        outcome = "made no clear difference to" if chance > 0.05 else "helped" if won > lost else "hurt"
-        nll, plain_nll = (e.to_dict()["nll"] for e in (self.evaluation, self.plain_evaluation))
-        return (
-            f"Branching {outcome} accuracy: {100 * (won - lost) / len(ours):+.1f} points on "
-            f"{len(ours):,} images (p = {chance:.2g}). NLL is {nll:.3f} against the "
-            f"plain model's {plain_nll:.3f}. This is one seed."
-        )
+        """Whether branching helped, in a sentence."""
+        comparison = self.comparison
+        return comparison and f"{comparison.verdict('Branching', 'the plain model')} This is one seed."
 
     def __repr__(self) -> str:
         return f"TrainingResult({self.evaluation}, verdict={self.verdict!r})"

@@ -66,3 +66,13 @@ def test_bad_input_is_one_line_and_status_2(words, message, command, folder):
     status, _, error = command(*words.format(folder).split())
     assert status == 2
     assert message in error and error.count("\n") == 1
+
+
+def test_a_run_is_a_checkpoint_that_needs_no_model(command, folder, tmp_path):
+    flags = f"--checkpoint {folder}/run --data {folder}/data --out {tmp_path} --epochs 0 --json"
+    status, out, _ = command("train", *flags.split())
+    report = json.loads(out)
+    assert (status, report["ensemble"]["accuracy"], report["best_epoch"]) == (0, 1, None)
+    assert report["ensemble"]["nll"] == pytest.approx(
+        branchify.evaluate(folder / "run", folder / "data").scores()["nll"], abs=1e-2
+    )

@@ -1,6 +1,8 @@
 """Images whose colour gives their class away, and a network small enough to learn that in a second."""
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image
 
 import branchify
@@ -9,6 +11,8 @@ from tests.support import small_net
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 FACTORY = "tests.training.support:tiny_net"
 QUICK = {"epochs": 3, "batch_size": 12, "lr": 0.02}
+
+on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's mixed precision is not repeatable")
 
 
 def tiny_net(num_classes=3):

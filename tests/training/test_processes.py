@@ -2,17 +2,20 @@
 
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
 import time
+from types import ModuleType
 
 import pytest
 import torch
 
 import branchify
+from branchify.training.processes import make_fabric
 from tests.support import same_weights
-from tests.training.support import FACTORY, train
+from tests.training.support import FACTORY, on_a_cpu, train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 
@@ -31,9 +34,11 @@ def start(request):
             "OMP_NUM_THREADS": "1",
         }
         command = [sys.executable, *map(str, args)]
-        return subprocess.Popen(
+        process = subprocess.Popen(
             command, cwd=request.config.rootpath, env=environment, stdout=subprocess.PIPE, text=True
         )
+        request.addfinalizer(process.kill)
+        return process
 
     return popen
 
@@ -45,23 +50,11 @@ def output_of(process):
 
 
 def command(data, out, *flags):
-    return (
-        "-m",
-        "branchify",
-        "train",
-        FACTORY,
-        "--data",
-        data,
-        "--out",
-        out,
-        "--batch-size",
-        12,
-        "--lr",
-        0.02,
-        *flags,
-    )
+    settings = "--batch-size", 12, "--lr", 0.02
+    return "-m", "branchify", "train", FACTORY, "--data", data, "--out", out, *settings, *flags
 
 
+@pytest.mark.zoo
 def test_two_processes_train_one_model_and_score_each_image_once(start, data, tmp_path):
     report = json.loads(
         output_of(start(*command(data, tmp_path, "--epochs", 8, "--devices", 2, "--compare", "--json")))
@@ -73,7 +66,8 @@ def test_two_processes_train_one_model_and_score_each_image_once(start, data, tm
     assert report["ensemble"]["nll"] == pytest.approx(alone["nll"], rel=1e-3)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's kernels are not repeatable")
+@pytest.mark.zoo
+@on_a_cpu
 def test_a_killed_process_resumes_to_the_same_weights(start, data, tmp_path, request):
     process = start(*command(data, tmp_path / "killed", "--epochs", 20))
     while not (tmp_path / "killed/metrics.csv").exists() and process.poll() is None:
@@ -89,7 +83,59 @@ def test_a_killed_process_resumes_to_the_same_weights(start, data, tmp_path, req
     assert same_weights(resumed, train(data, tmp_path / "whole", epochs=20).model)
 
 
-@pytest.mark.parametrize("example", ["plain_loop", "lightning_module", "ddp"])
-def test_example_learns(example, start):
-    accuracy = output_of(start("-m", f"examples.{example}")).split("accuracy")[-1].split()[0]
-    assert float(accuracy) > 0.9
+def reported_accuracy(output):
+    return float(output.split("accuracy")[-1].split()[0])
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("example", ["plain_loop", "lightning_module"])
+def test_example_learns(example, capsys):
+    runpy.run_module(f"examples.{example}", run_name="__main__")
+    assert reported_accuracy(capsys.readouterr().out) > 0.9
+
+
+@pytest.mark.zoo
+def test_the_ddp_example_learns(start):
+    assert reported_accuracy(output_of(start("-m", "examples.ddp"))) > 0.9
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Who would start the processes, given these variables. Nothing is launched."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def chosen(devices, nodes=1, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        return make_fabric(devices, nodes, "auto")._connector.cluster_environment
+
+    return chosen
+
+
+def test_with_one_slurm_task_the_run_starts_its_own_processes(cluster):
+    assert not cluster(4, SLURM_NTASKS=1, SLURM_JOB_NAME="job").creates_processes_externally
+
+
+def test_slurm_may_start_a_process_for_each_device(cluster):
+    tasks = {"SLURM_NTASKS": 4, "SLURM_NTASKS_PER_NODE": 4, "SLURM_JOB_NAME": "job"}
+    tasks |= {"SLURM_NODEID": 0, "SLURM_LOCALID": 0, "SLURM_PROCID": 0}
+    chosen = cluster(4, **tasks)
+    assert chosen.creates_processes_externally and chosen.world_size() == 4
+    with pytest.raises(branchify.BranchifyError, match=r"SLURM started 4 processes.*needs 2"):
+        cluster(2, **tasks)
+    with pytest.raises(branchify.BranchifyError, match=r"under SLURM.*ntasks-per-node=4"):
+        cluster(2, nodes=2, **tasks)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_mpi_is_not_asked_unless_it_started_the_run(devices, cluster, monkeypatch):
+    class Broken(ModuleType):
+        @property
+        def MPI(self):
+            raise RuntimeError("cannot load MPI library")
+
+    monkeypatch.setitem(sys.modules, "mpi4py", Broken("mpi4py"))
+    monkeypatch.setattr("lightning.fabric.plugins.environments.mpi._MPI4PY_AVAILABLE", True)
+    assert not cluster(devices).creates_processes_externally
+    with pytest.raises(branchify.BranchifyError, match=r"under MPI.*cannot load MPI library"):
+        cluster(2, OMPI_COMM_WORLD_SIZE=2)

@@ -1,33 +1,28 @@
 import csv
 import json
-import shutil
+import math
 import sys
+from contextlib import nullcontext
 
 import pytest
 import scipy
 import timm
 import torch
-import torchvision
 from PIL import Image
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import branchify
 from benchmarks import record, table1
-from branchify import BranchifyError, Evaluation, TrainingResult, stacking
+from branchify import BranchifyError, Evaluation, TrainingResult
 from branchify.data import images
-from branchify.models.spec import build_for_training
-from branchify.training import run_folder
 from branchify.training.loop import Trainer
-from tests.support import Apply, same_weights, small_net
-from tests.training.support import FACTORY, make_folder, tiny_net, train
-
-FORMAT_1_RUN = "tests/training/fixtures/format1_run"
-
-
-def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from branchify.training.recipe import PRESETS, fitted_to_run
+from tests.support import Apply, same_weights
+from tests.training.support import FACTORY, make_folder, on_a_cpu, tiny_net, train
 
 
+@on_a_cpu
 def test_it_learns_and_the_saved_model_stands_alone(data, tmp_path):
     result = train(data, tmp_path, epochs=8)
     assert result.evaluation.to_dict()["accuracy"] == 1
@@ -45,6 +40,7 @@ def test_it_learns_and_the_saved_model_stands_alone(data, tmp_path):
     )
 
 
+@on_a_cpu
 def test_steps_are_those_of_a_loop_written_by_hand(data, tmp_path, monkeypatch):
     seen = []
 
@@ -54,119 +50,26 @@ def test_steps_are_those_of_a_loop_written_by_hand(data, tmp_path, monkeypatch):
 
     monkeypatch.setattr("branchify.data.augment.Augment.__call__", keep)
     source = tiny_net()
-    trained = train(data, tmp_path, source, epochs=2, label_smoothing=0.1).model
+    trained = train(data, tmp_path, source, recipe="cifar", epochs=2, warmup=0.5, label_smoothing=0.1).model
     model = branchify.transform(source, input_size=(3, 16, 16), seed=0)
     optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9, nesterov=True, weight_decay=5e-4)
-    scheduler = branchify.schedules.cifar(optimizer, len(seen))
-    for x, y in seen:
+    # Four steps of warm-up, then the paper's linear fall from the middle to nine tenths.
+    shares = [0.25, 0.5, 0.75, 1, 1, 1 - 0.99 * 0.3125, 1 - 0.99 * 0.625, 1 - 0.99 * 0.9375]
+    for (x, y), share in zip(seen, shares, strict=True):
+        optimizer.param_groups[0]["lr"] = 0.02 * share
         optimizer.zero_grad()
         branchify.SelfDistillationLoss(label_smoothing=0.1)(model(x, members=True), y).backward()
         optimizer.step()
-        scheduler.step()
-    assert len(seen) == 8
-    torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=2e-3, rtol=1e-2)
+    torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=2e-4, rtol=1e-3)
 
 
-class Killed(BaseException):
-    pass
-
-
-@pytest.mark.parametrize("recipe", ["cifar", "finetune"])
-def test_a_kill_at_any_write_resumes_to_the_same_weights(recipe, data, tmp_path, monkeypatch):
-    options = {"epochs": 2, "recipe": recipe, "mix": "both", "compare": True}
-    train(data, tmp_path / "whole", **options)
-    write, allowed, kills = run_folder.write_atomically, [0], 0
-
-    def write_then_die(path, content):
-        write(path, content)
-        if path.name != "metrics.csv" or not allowed.pop():
-            raise Killed
-
-    monkeypatch.setattr(run_folder, "write_atomically", write_then_die)
-    while True:
-        # Each start may rewrite the metrics of the epochs that are done.
-        allowed[:] = [1, 1]
-        try:
-            train(data, tmp_path / "broken", resume=True, **options)
-            break
-        except Killed:
-            kills += 1
-    assert kills == 6
-    for name in ("model.safetensors", "plain/model.safetensors"):
-        assert same_weights(*(branchify.load(tmp_path / run / name) for run in ("whole", "broken")))
-    assert len((tmp_path / "broken/metrics.csv").read_text().splitlines()) == 3
-
-
-def test_snapshots_survive_a_kill_and_end_with_the_final_model(data, tmp_path, monkeypatch):
-    options = {"epochs": 4, "snapshots": 3, "snapshot_mid": True}
-    final = train(data, tmp_path / "whole", **options).model
-    write = run_folder.RunFolder.write_checkpoint
-
-    def die_in_epoch_3(folder, model, checkpoint):
-        if len(checkpoint.history) == 3:
-            raise Killed
-        write(folder, model, checkpoint)
-
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(run_folder.RunFolder, "write_checkpoint", die_in_epoch_3)
-        train(data, tmp_path / "broken", **options)
-    train(data, tmp_path / "broken", resume=True, **options)
-    whole, broken = (stacking.stack(final, tmp_path / run) for run in ("whole", "broken"))
-    assert len(whole.members) == 6 and same_weights(whole, broken) and same_weights(whole.members[-1], final)
-    assert stacking.recorded_losses(tmp_path / "whole") == stacking.recorded_losses(tmp_path / "broken")
-
-
+@on_a_cpu
 def test_images_from_disk_train_as_those_in_memory(data, tmp_path, monkeypatch):
     in_memory = train(data, tmp_path / "a", epochs=1).model
     monkeypatch.setattr(images, "MEMORY_LIMIT", 0)
     monkeypatch.setattr(images, "_FILES_FOR_A_WORKER", 40)
     assert same_weights(train(data, tmp_path / "b", epochs=1).model, in_memory)
     assert not same_weights(train(data, tmp_path / "c", epochs=1, seed=1).model, in_memory)
-
-
-def test_an_earlier_run_is_replaced_only_when_asked(data, tmp_path):
-    train(data, tmp_path, epochs=1, compare=True)
-    (tmp_path / "notes.txt").write_text("mine")
-    before = files_in(tmp_path)
-    for options, message in [
-        ({}, "holds a run already"),
-        ({"resume": True, "epochs": 2}, "epochs was 1"),
-        ({"resume": True, "epochs": 1, "model": small_net(classes=3)}, "architecture was"),
-        ({"resume": True, "epochs": 1, "precision": "bf16-mixed"}, "precision was"),
-        ({"overwrite": True, "teacher": tiny_net(10)}, "teacher has 10 outputs"),
-        ({"overwrite": True, "split": "nowhere"}, "cannot start at"),
-    ]:
-        with pytest.raises(BranchifyError, match=message):
-            train(data, tmp_path, **options)
-        assert files_in(tmp_path) == before
-    train(data, tmp_path, epochs=2, overwrite=True)
-    assert json.loads((tmp_path / "run.json").read_text())["epochs"] == 2
-    assert (tmp_path / "notes.txt").read_text() == "mine"
-    assert files_in(tmp_path / "plain") == {}
-
-
-def test_a_folder_that_is_no_run_is_left_alone(data, tmp_path):
-    (tmp_path / "model.safetensors").write_text("mine")
-    with pytest.raises(BranchifyError, match="is not a run"):
-        train(data, tmp_path, overwrite=True)
-
-
-def test_a_loss_that_is_not_finite_stops_with_the_last_good_checkpoint(data, tmp_path, monkeypatch):
-    run_epoch = Trainer._train_epoch
-
-    def explode_in_the_third(self, epoch, progress):
-        self.base_rates = [1e30 if epoch == 2 else rate for rate in self.base_rates]
-        return run_epoch(self, epoch, progress)
-
-    monkeypatch.setattr(Trainer, "_train_epoch", explode_in_the_third)
-    with pytest.raises(BranchifyError, match=r"not finite in epoch 3.*keeps epoch 2"):
-        train(data, tmp_path, epochs=5)
-    history = run_folder.RunFolder(tmp_path).read_checkpoint().history
-    assert len(history) == 2
-    kept = branchify.evaluate(tmp_path / "checkpoint.safetensors", data)
-    assert kept.to_dict()["nll"] == pytest.approx(history[-1]["nll"], rel=1e-4)
-    with pytest.raises(BranchifyError, match="has not finished"):
-        branchify.evaluate(tmp_path, data)
 
 
 def test_evaluating_an_unsplit_training_folder_leaves_out_what_was_trained_on(tmp_path):
@@ -212,14 +115,6 @@ def test_fine_tuning_branches_the_last_stage_and_distils_only_if_asked(data, tmp
     assert json.loads((tmp_path / "run.json").read_text())["alpha"] == alpha
 
 
-def test_pretrained_torchvision_model_gets_a_new_classifier(monkeypatch):
-    weights = torchvision.models.squeezenet1_1().state_dict()
-    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: weights)
-    model = build_for_training("torchvision:squeezenet1_1", 3, None, pretrained=True)
-    assert torch.equal(model.features[0].weight, weights["features.0.weight"])
-    assert model(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
-
-
 @pytest.mark.parametrize(
     ("won", "lost", "words"),
     [
@@ -243,7 +138,13 @@ def test_verdict_weighs_the_gain_against_chance(won, lost, words):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"epochs": 0}, "epochs must be"),
+        ({"epochs": -1}, "epochs must be"),
+        ({"patience": 0}, "patience must be"),
+        ({"patience": 2, "snapshots": 2}, "one of --patience and --snapshots"),
+        ({"key": "model"}, "with --checkpoint"),
+        ({"mean": (0.5, 0.5)}, "one for each of the 3 channels"),
+        ({"std": (0,)}, "above 0"),
+        ({"balance": "even"}, "balance must be"),
         ({"epochs": 10**9}, "epochs must be"),
         ({"lr": -1}, "lr must be"),
         ({"recipe": "fast"}, "recipe must be"),
@@ -264,17 +165,6 @@ def test_without_the_extra_the_error_says_how_to_install_it(data, tmp_path, monk
         train(data, tmp_path)
 
 
-def test_an_unfinished_run_of_format_1_evaluates_and_resumes(tmp_path, request):
-    fixture = shutil.copytree(request.config.rootpath / FORMAT_1_RUN, tmp_path / "fixture")
-    run, data = fixture / "run", fixture / "data"
-    (first,) = csv.DictReader((run / "metrics.csv").read_text().splitlines())
-    scores = branchify.evaluate(run / "checkpoint.safetensors", data).to_dict()
-    assert scores["nll"] == pytest.approx(float(first["nll"]), abs=1e-4)
-    train(data, run, small_net(classes=3, widths=(6, 12, 12)), groups=(1, 2), epochs=2, resume=True)
-    kept, added = csv.DictReader((run / "metrics.csv").read_text().splitlines())
-    assert kept == first and added["epoch"] == "2"
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("precision", ["auto", "16-mixed"])
 def test_mixed_precision_on_a_gpu(precision, data, tmp_path):
@@ -290,3 +180,52 @@ def test_table_1_at_toy_size(data, tmp_path):
     # The NLL is convex in the logits.
     assert rows["deep ensemble"]["nll"] < sum(singles) / 3
     assert branchify.load(tmp_path / "branched/model.safetensors").plan.groups == (1, 2, 3)
+
+
+def test_a_short_run_with_default_settings_learns_an_easy_folder(data, tmp_path, capsys):
+    result = branchify.train(FACTORY, data, tmp_path, epochs=4, compare=True)
+    assert result.evaluation.scores()["accuracy"] == result.plain_evaluation.scores()["accuracy"] == 1
+    first, *_ = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
+    assert float(first["loss"]) < 1.2 * 3 * math.log(3)  # three branches that guess
+    titles = [line.split()[0] for line in capsys.readouterr().err.splitlines() if " epoch " in line]
+    assert titles == ["ensemble"] * 4 + ["plain"] * 4
+
+
+@pytest.mark.parametrize(
+    ("images", "changes", "expected"),
+    [
+        (50_000, {}, (128, 0.1, 0.025)),
+        (300, {"epochs": 5}, (16, 0.013, 0.3)),
+        (50_000, {"epochs": 1}, (128, 0.062, 0.128)),
+        (300, {"epochs": 5, "batch_size": 100, "lr": 0.5, "warmup": 0}, (100, 0.5, 0)),
+    ],
+)
+def test_the_default_recipe_suits_the_run_and_keeps_what_was_given(images, changes, expected):
+    recipe = fitted_to_run(PRESETS["cifar"], changes, images, processes=1)
+    assert (recipe.batch_size, recipe.lr, recipe.warmup) == expected
+
+
+def test_a_run_inside_its_data_is_no_class(tmp_path):
+    data = make_folder(tmp_path, images=3)
+    train(data, data / "runs/first", epochs=0, n=1)
+    Image.new("RGB", (16, 16)).save(data / "runs/first/plot.png")
+    assert train(data, data / "runs/second", epochs=0, n=1).model.class_names == ["blue", "green", "red"]
+
+
+def test_a_step_reads_no_value_back_from_the_device(data, tmp_path, monkeypatch):
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    def watched(trainer, index, *batch, step=Trainer._step):
+        assert torch.backends.cudnn.benchmark
+        with Reads() if index == 0 else nullcontext():  # the last step writes a snapshot
+            return step(trainer, index, *batch)
+
+    operators = set()
+    monkeypatch.setattr(Trainer, "_step", watched)
+    train(data, tmp_path, epochs=1, batch_size=24, balance="weights", head="linear", snapshots=1)
+    assert "convolution_backward" in operators
+    assert not operators & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal"}
+    assert not torch.backends.cudnn.benchmark

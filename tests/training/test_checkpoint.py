@@ -1,0 +1,157 @@
+"""Starting from weights that the user has trained."""
+
+import json
+from argparse import Namespace
+
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+
+import branchify
+from branchify import BranchifyError
+from branchify.nn.info import ModelInfo
+from tests.support import same_weights, small_net
+from tests.training.support import COLOURS, FACTORY, make_folder, on_a_cpu, tiny_net, train
+
+HALVES = {"input_size": (3, 16, 16), "mean": (0.5,) * 3, "std": (0.5,) * 3}
+AS_IT_IS = {"epochs": 0, "n": 1, "init": "inherit"}
+
+
+def inputs(data, names, **preprocessing):
+    prepare = timm.data.create_transform(**{"crop_pct": 1.0, "interpolation": "bilinear"} | preprocessing)
+    return torch.stack([prepare(Image.open(data / name)) for name in names])
+
+
+def assert_scored_as(result, model, data, **preprocessing):
+    expected = model.eval()(inputs(data, result.evaluation.names, **preprocessing))
+    torch.testing.assert_close(result.evaluation.logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def finished(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, train(data, folder, epochs=6, n=2, snapshots=2)
+
+
+WRITERS = {
+    "state.pt": torch.save,
+    "state.safetensors": save_file,
+    "lightning.ckpt": lambda state, path: torch.save(
+        {"state_dict": {f"net.{k}": v for k, v in state.items()}, "hyper_parameters": Namespace(lr=1)}, path
+    ),
+}
+
+
+@on_a_cpu
+@pytest.mark.parametrize("name", WRITERS)
+def test_no_epochs_convert_and_score_the_checkpoint(name, data, tmp_path):
+    trained = tiny_net()
+    WRITERS[name](trained.state_dict(), tmp_path / name)
+    result = train(data, tmp_path / "run", checkpoint=tmp_path / name, mean=[0.5], std=[0.5], **AS_IT_IS)
+    assert_scored_as(result, trained, data, **HALVES)
+    assert same_weights(branchify.load(tmp_path / "run/model.safetensors"), result.model)
+    assert result.best_epoch is None
+
+
+def test_the_averaged_or_the_raw_weights_can_be_chosen(data, tmp_path):
+    raw, averaged = tiny_net(), tiny_net()
+    torch.save(
+        {"state_dict": raw.state_dict(), "state_dict_ema": averaged.state_dict()}, tmp_path / "last.pt"
+    )
+    for ema, model in ((False, raw), (True, averaged)):
+        result = train(data, tmp_path / str(ema), checkpoint=tmp_path / "last.pt", ema=ema, **AS_IT_IS)
+        assert torch.equal(result.model.trunk.stage1[0].weight, model.stage1[0].weight)
+
+
+@pytest.mark.parametrize("saved_whole", [False, True])
+def test_other_classes_get_a_last_layer_that_is_fitted_at_once(saved_whole, data, tmp_path):
+    trained, file = tiny_net(10), tmp_path / "old.safetensors"
+    branchify.save(trained, file) if saved_whole else save_file(trained.state_dict(), file)
+    result = train(data, tmp_path / "run", checkpoint=file, **AS_IT_IS)
+    assert torch.equal(result.model.trunk.stage1[0].weight, trained.stage1[0].weight)
+    assert result.model.num_classes == 3 and result.evaluation.scores()["accuracy"] == 1
+
+
+def test_a_library_model_takes_its_channels_from_the_checkpoint(data, tmp_path):
+    trained = timm.create_model("test_resnet", in_chans=1, num_classes=3)
+    torch.save(trained.state_dict(), tmp_path / "grey.pt")
+    model = train(data, tmp_path / "run", "test_resnet", checkpoint=tmp_path / "grey.pt", **AS_IT_IS).model
+    assert model.preprocessing["input_size"] == (1, 160, 160)
+    assert torch.equal(model.trunk.conv1.get_submodule("0").weight, trained.conv1[0].weight)
+
+
+def test_a_run_goes_on_from_its_folder_its_file_or_a_snapshot(finished, data, tmp_path):
+    folder, first = finished
+    *_, snapshot = sorted((folder / "snapshots").iterdir())
+    starts = [{"model": folder}, {"checkpoint": folder}, {"checkpoint": snapshot}, {"model": first.model}]
+    for index, start in enumerate(starts):
+        again = train(data, tmp_path / str(index), epochs=0, **start).model
+        assert same_weights(again, first.model) and again.preprocessing == first.model.preprocessing
+    further = train(data, tmp_path / "further", checkpoint=folder, epochs=1, lr=1e-3)
+    assert not same_weights(further.model, first.model) and further.evaluation.scores()["accuracy"] == 1
+    assert json.loads((tmp_path / "further/run.json").read_text())["recipe"] == "finetune"
+
+
+@on_a_cpu
+def test_known_classes_keep_their_outputs_in_their_new_places(finished, tmp_path):
+    folder, first = finished
+    fewer = make_folder(tmp_path / "data", 4, {"Red": COLOURS["red"], "green": COLOURS["green"]})
+    model, images = (
+        train(fewer, tmp_path / "run", checkpoint=folder, epochs=0).model,
+        torch.randn(2, 3, 16, 16),
+    )
+    assert model.class_names == ["Red", "green"]
+    torch.testing.assert_close(model(images), first.model(images)[:, [2, 1]])
+
+
+def test_as_many_classes_under_other_names_are_new_classes(finished, tmp_path):
+    renamed = make_folder(tmp_path / "data", 10, dict(zip("cab", COLOURS.values(), strict=True)))
+    assert (
+        train(renamed, tmp_path / "run", checkpoint=finished[0], epochs=0).evaluation.scores()["accuracy"]
+        == 1
+    )
+
+
+def test_a_start_that_cannot_work_is_refused_and_leaves_no_run(finished, data, tmp_path):
+    folder, first = finished
+    torch.save(small_net(classes=3).state_dict(), tmp_path / "wider.pt")
+    torch.save(tiny_net().state_dict() | {"fc.bias": torch.full((3,), torch.nan)}, tmp_path / "nan.pt")
+    branchify.save(branchify.stacking.stack(first.model, folder), tmp_path / "stack.safetensors")
+    for options, message in [
+        ({"checkpoint": tmp_path / "none.pt"}, "does not exist"),
+        ({"checkpoint": tmp_path / "wider.pt"}, "another architecture"),
+        ({"checkpoint": tmp_path / "nan.pt"}, "NaN or infinity in fc.bias"),
+        ({"checkpoint": tmp_path / "stack.safetensors"}, "stack of several models"),
+        ({"checkpoint": folder, "n": 3}, "keeps its branches. Leave out --n"),
+        ({"checkpoint": folder, "compare": True}, "no plain model"),
+    ]:
+        with pytest.raises(BranchifyError, match=message):
+            train(data, tmp_path / "run", **options)
+        assert not (tmp_path / "run").exists()
+    with pytest.raises(BranchifyError, match="which it starts from"):
+        train(data, folder, checkpoint=folder, overwrite=True)
+
+
+def test_resuming_needs_the_same_checkpoint(data, tmp_path):
+    file = tmp_path / "start.pt"
+    torch.save(tiny_net().state_dict(), file)
+    train(data, tmp_path / "run", FACTORY, checkpoint=file, **AS_IT_IS)
+    torch.save(tiny_net().state_dict(), file)
+    with pytest.raises(BranchifyError, match="checkpoint was"):
+        train(data, tmp_path / "run", FACTORY, checkpoint=file, resume=True, **AS_IT_IS)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("kept_in", ["preprocessing", "pretrained_cfg"])
+def test_a_trained_model_keeps_its_own_preprocessing(kept_in, tmp_path):
+    data, trained = make_folder(tmp_path / "data", 3), nn.Sequential(*tiny_net())
+    own = {"input_size": (3, 8, 24), "mean": (0.2,) * 3, "std": (0.7,) * 3}
+    own |= {"crop_pct": 0.8, "interpolation": "bicubic", "crop_mode": "squash"}
+    setattr(trained, kept_in, own)
+    branchify.save(trained, tmp_path / "trained.safetensors")
+    result = train(data, tmp_path / "run", tmp_path / "trained.safetensors", pretrained=True, **AS_IT_IS)
+    assert ModelInfo.of(result.model).preprocessing.timm_arguments() == own
+    assert_scored_as(result, trained, data, **own)
