@@ -13,7 +13,6 @@ import torch
 K = TypeVar("K")
 
 _WARM_UP_CALLS = 2  # the first builds kernels, and the second still meets cold memory
-_LEAST_TURNS = 5
 _SHORTEST_TURN = 0.002  # seconds; the clock and the wait for a GPU must not count for much
 
 
@@ -32,7 +31,7 @@ class Spread:
 
 
 def take_turns(
-    functions: Mapping[K, Callable[[], object]], device: torch.device, seconds: float
+    functions: Mapping[K, Callable[[], object]], device: torch.device, seconds: float, least_turns: int = 5
 ) -> dict[K, list[float]]:
     """The seconds of one call, for each turn. Together the turns take about `seconds`."""
 
@@ -53,7 +52,7 @@ def take_turns(
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        for _ in range(max(round(seconds / (calls * sum(warm))), _LEAST_TURNS)):
+        for _ in range(max(round(seconds / (calls * sum(warm))), least_turns)):
             for key in order:
                 times[key].append(timed(functions[key], calls))
             order.reverse()

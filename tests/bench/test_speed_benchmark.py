@@ -1,24 +1,32 @@
 import pytest
+import torch
 import typer
 
-from benchmarks import record, speed
-from benchmarks.contenders import CASES, Case
+from benchmarks import record
+from benchmarks.speed import __main__ as speed
+from benchmarks.speed import questions
+from benchmarks.speed.networks import CASES, Case
+
+
+def test_the_interval_of_nine_turns_leaves_out_the_two_extremes():
+    found = questions.compared([2 * ratio for ratio in (9, 1, 2, 3, 4, 5, 6, 7, 8)], [2] * 9)
+    assert (found["low"], found["ratio"], found["high"]) == (2, 5, 8)
 
 
 def test_it_resumes_only_on_the_machine_it_started_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(speed, "SECONDS", 0.01)
-    for name in ("first", "second"):
-        monkeypatch.setitem(CASES, name, Case("tests.support:small_net", "dense", (3, 16, 16)))
-    file = speed.results_file("cpu", "training", tmp_path)
-    speed.main(runtimes="training", models="first", out=tmp_path)
-    first = record.read(file)
-    assert [row["arm"] for row in first] == ["source", "ensemble"]
+    def measure(*asked):
+        monkeypatch.setattr(speed, "JOBS", [(question, "tiny") for question in asked])
+        speed.time(tmp_path, tmp_path / "speed.json", threads=torch.get_num_threads())
+        return record.read(tmp_path / "speed.json")
+
+    monkeypatch.setattr(questions, "SECONDS", 0)
+    monkeypatch.setitem(CASES, "tiny", Case("tests.support:small_net", "dense", (3, 16, 16)))
+    first = measure("onnxruntime")
+    assert [(row["batch"], row["split"]) for row in first] == [(1, "stage2"), (16, "stage2")]
 
     with monkeypatch.context() as elsewhere, pytest.raises(typer.BadParameter, match="with hardware"):
         elsewhere.setattr(record, "processor", lambda: "another")
-        speed.main(runtimes="training", models="first,second", out=tmp_path)
-    assert record.read(file) == first
+        measure("onnxruntime", "openvino")
 
-    speed.main(runtimes="training", models="first,second", out=tmp_path)
-    assert record.read(file)[:2] == first
-    assert [row["model"] for row in record.read(file)[2:]] == ["second", "second"]
+    both = measure("onnxruntime", "openvino")
+    assert both[:2] == first and [row["question"] for row in both[2:]] == ["openvino"] * 2
