@@ -22,7 +22,7 @@ from branchify.rewrite.build.inherit import InheritedWeights
 from branchify.rewrite.fit.agreement import compare, warn_if_poor
 from branchify.rewrite.fit.branch import BranchFit
 from branchify.rewrite.fit.importance import measure_importance
-from branchify.rewrite.fit.inputs import Inputs, in_batches, in_rounds
+from branchify.rewrite.fit.inputs import Inputs, in_batches, in_rounds, wrong_shape
 from branchify.rewrite.fit.linear_maps import linear_map
 from branchify.rewrite.fit.shortcuts import find_shortcut
 from branchify.rewrite.fit.walk import Walk
@@ -97,7 +97,7 @@ class Fitter:
                 del goals
             for branch in branches:
                 branch.advance(index)
-            yield index / len(source.steps)
+            yield (index + 1) / len(source.steps)
 
     def _features(self, batch: Tensor) -> Any:
         """What the trunk hands on."""
@@ -110,10 +110,7 @@ class Fitter:
         try:
             self.tail(self._features(batch))
         except (RuntimeError, ValueError, AssertionError) as error:
-            raise BranchifyError(
-                f"The model does not run on inputs of shape {tuple(batch.shape[1:])} from data "
-                f"({summarise(error)}). Give the inputs that it was trained on, channels first."
-            ) from error
+            raise wrong_shape(batch.shape[1:], summarise(error)) from error
 
     def _report(self, ensemble: Ensemble) -> FitReport:
         def outputs(batch: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,6 @@ from branchify.rewrite.build.inherit import layout
 from branchify.rewrite.fit.linear_maps import linear_map
 from branchify.rewrite.trace.node_facts import tensors_in
 
-POWER = 0.5
-
 
 def measure_importance(tail: Subnet, channels: Channels, features: Iterable[Any]) -> dict[Space, Tensor]:
     """How far the outputs would move, to first order, if the layers that read a channel got its mean."""
@@ -65,4 +63,4 @@ def _by_space(effects: dict[str, Tensor], channels: Channels) -> dict[Space, Ten
         if connection := channels.layers[path].connection:
             for space, positions in layout(connection.inputs):
                 totals[space] = totals.get(space, 0) + effect[positions].sum(1).nan_to_num(posinf=0)
-    return {space: (total / total.mean()) ** POWER + 1e-6 for space, total in totals.items() if total.any()}
+    return {space: (total / total.mean()).sqrt() + 1e-6 for space, total in totals.items() if total.any()}

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from branchify._utils.checks import InputSize
+from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight, spatial_rank
 from branchify.errors import BranchifyError
 from branchify.nn.batches import inputs_of
+from branchify.rewrite.trace.supported import require_cnn
 
 LEAST_INPUTS = 8
 MOST_INPUTS = 50_000  # so that a loader without an end is no trap
@@ -25,6 +27,7 @@ class Inputs:
     """Single inputs on the CPU, in the model's dtype."""
 
     def __init__(self, data: object, source: nn.Module, input_size: InputSize | None) -> None:
+        require_cnn(source)
         self.dtype = first_weight(source).dtype
         self.least_axes = len(input_size) + 1 if input_size else spatial_rank(source) + 2
         self.held_out: list[Tensor] = []
@@ -40,6 +43,10 @@ class Inputs:
                 f'{used_up} Give it about 1,000, or use init="inherit".'
             )
         self.example = self._first[0]
+        try:
+            dry_run(source, tuple(self.example.shape), lambda model, one: model(one))
+        except RunFailed as failure:
+            raise wrong_shape(self.example.shape, str(failure)) from failure.__cause__
         self.expected = _expected_count(batches)
 
     def to_fit(self) -> Iterator[Tensor]:
@@ -80,6 +87,13 @@ class Inputs:
                 f"Batch {number} of data holds NaN or infinity as {self.dtype}. Remove those inputs."
             )
         return inputs
+
+
+def wrong_shape(shape: torch.Size, failure: str) -> BranchifyError:
+    return BranchifyError(
+        f"The model does not run on inputs of shape {tuple(shape)} from data ({failure}). "
+        "Give the inputs that it was trained on, channels first."
+    )
 
 
 def _batches_in(data: object) -> Iterable[Any]:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 _BLOCK = 384  # features; only the blocks on and under the diagonal of a symmetric product are computed
-RIDGE = 0.5
+_RIDGE = 0.5  # times the features for each row, so that it fades as the data grows
 _LEAST_RIDGE = 1e-3  # keeps the factorisation safe in single precision
-OWN = 0.5
+_OWN = 0.5  # the share of a feature's ridge that follows its own variance, and not the typical one
 
 
 class Regression:
@@ -53,9 +53,9 @@ class Regression:
         multiple = (overlap + slack) / (power.clamp_min(0) + slack)
 
         variances = gram.diagonal(dim1=1, dim2=2)
-        strength = max(RIDGE * gram.shape[1] / self.rows, _LEAST_RIDGE)
+        strength = max(_RIDGE * gram.shape[1] / self.rows, _LEAST_RIDGE)
         typical = variances.mean(1, keepdim=True).clamp_min(1e-4 * variances.mean()).clamp_min(1e-12)
-        variances += strength * (OWN * variances + (1 - OWN) * typical)
+        variances += strength * (_OWN * variances + (1 - _OWN) * typical)
         factor, failed = torch.linalg.cholesky_ex(gram)
         halfway = torch.linalg.solve_triangular(factor, cross - multiple * explained, upper=False)
         weights = multiple * prior + torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
