@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import timm
+import torch
 import torchvision
 from torch import Tensor, nn
 
@@ -19,6 +20,10 @@ class Target:
     build: Callable[[], nn.Module]
     input_size: tuple[int, ...]
     small_size: tuple[int, ...]  # another size that it runs at, for checks with real weights
+
+    def build_weightless(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.build()
 
 
 class SignalBlock(nn.Module):
