@@ -100,6 +100,18 @@ class Apply(nn.Module):
         return self.function(self, x)
 
 
+def with_slow(cases, *slow):
+    """As parameters, with the `slow` ones left to `make test-zoo`."""
+    assert set(slow) <= set(cases)
+    return [pytest.param(case, marks=[pytest.mark.zoo] * (case in slow)) for case in cases]
+
+
+def with_quick(cases, *quick):
+    """As parameters, with all but the `quick` ones left to `make test-zoo`."""
+    assert set(quick) <= set(cases)
+    return with_slow(cases, *(case for case in cases if case not in quick))
+
+
 def params_of(model):
     return sum(parameter.numel() for parameter in model.parameters())
 

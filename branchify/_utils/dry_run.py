@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from branchify._utils.introspect import first_weight, private_copy
+from branchify._utils.introspect import eager_copy, first_weight
 from branchify._utils.meta_kernels import FastMeta
 from branchify._utils.randomness import OwnRandomness
 from branchify.errors import summarise
@@ -53,7 +53,7 @@ def _run_on(
 ) -> T:
     # Under inference mode, operations reach a counter undecomposed and it sees no conv.
     with torch.inference_mode(False), torch.no_grad():
-        copy = private_copy(model, device).requires_grad_(False)
+        copy = eager_copy(model, device).requires_grad_(False)
         copy.eval()
         stack = CallStack(copy)
         try:

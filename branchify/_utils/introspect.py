@@ -3,12 +3,15 @@
 import copy
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
+from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from branchify._utils.checks import AXES_BY_RANK, InputSize, check_input_size
+from branchify._utils.closures import rebound
 from branchify.errors import BranchifyError, summarise
 
 M = TypeVar("M", bound=nn.Module)
@@ -64,12 +67,33 @@ def private_copy(model: M, device: torch.device | str | None = None) -> M:
             is_parameter = isinstance(tensor, nn.Parameter)
             memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad) if is_parameter else data
     try:
-        return copy.deepcopy(model, memo)
+        twin = copy.deepcopy(model, memo)
     except Exception as error:
         raise BranchifyError(
             f"The model cannot be copied ({summarise(error)}). "
             "Remove the attribute that copy.deepcopy rejects."
         ) from error
+    _rebind_functions(twin, memo)
+    return twin
+
+
+def _rebind_functions(twin: nn.Module, memo: dict[int, object]) -> None:
+    """A forward that was replaced by a closure would still run the original's layers."""
+    twins = {key: item for key, item in memo.items() if isinstance(item, nn.Module | Tensor)}
+    for module in twin.modules():
+        tables: list[dict[Any, Any]] = [vars(module), *hook_tables(module)]
+        for table in tables:
+            for key in [key for key, value in table.items() if isinstance(value, FunctionType | partial)]:
+                table[key] = rebound(table[key], twins)
+
+
+def eager_copy(model: M, device: torch.device | str | None = None) -> M:
+    """A private copy in which the parts that went through torch.compile run as they were written."""
+    twin = private_copy(model, device)
+    for module in twin.modules():
+        if "_orig_mod" in module._modules:
+            vars(module)["forward"] = module._modules["_orig_mod"]
+    return twin
 
 
 def first_weight(model: nn.Module) -> Tensor:

@@ -290,10 +290,29 @@ def test_the_way_round_works(images, tmp_path):
     assert torch.equal(branchify.load(tmp_path / "m", model=source)(images), source(images))
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
 def test_randomness_that_a_trace_would_freeze_is_refused(draw):
     with pytest.raises(BranchifyError, match="random numbers"):
         branchify.transform(small_net(Apply(lambda _, x: x * draw())), input_size=SMALL)
+
+
+def test_a_block_that_draws_from_torch_apart_from_its_input_goes_on_drawing():
+    assert_rebuilt_faithfully(small_net(Apply(lambda _, x: x * torch.rand(()))), SMALL)
+
+
+@pytest.mark.parametrize("half", [lambda c: int(c / 2), lambda c: round(c * 0.5)])
+def test_a_shuffle_sized_by_true_division_is_resized(half):
+    def interleave(_, x):
+        batch, channels, height, width = x.shape
+        return x.reshape(batch, 2, half(channels), height, width).transpose(1, 2).reshape(x.shape)
+
+    branch = branchify.transform(small_net(Apply(interleave)), input_size=SMALL).branches[0]
+    seen = []
+    branch.stage2.register_forward_hook(lambda _, args, result: seen.append(result))
+    branch.stage3.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    branch(torch.randn(2, 24, 8, 8))
+    assert seen[0].shape[1] < 48
+    assert torch.equal(seen[1], F.channel_shuffle(seen[0], 2))
 
 
 def test_loop_over_the_batch_is_refused_where_it_cannot_be_kept():

@@ -74,9 +74,9 @@ def test_a_hook_replaces_a_blocks_input_and_result_until_it_is_removed(pair, sto
     assert torch.equal(ensemble(images), plain)
 
 
-@pytest.mark.parametrize(("path", "calls"), [("", 1), ("layer1", 1), ("layer4", 2), ("layer4.0.conv2", 2)])
+@pytest.mark.parametrize(("path", "calls"), [("", 1), ("stage1", 1), ("stage3", 2), ("stage3.0.0", 2)])
 def test_a_hook_that_the_source_had_fires_wherever_its_module_runs(path, calls, images):
-    source, seen = resnet(), []
+    source, seen = small_net(widths=(8, 16, 32)), []
     source.get_submodule(path).register_forward_hook(lambda _, args, result: seen.append(result))
     ensemble = branchify.transform(source, n=2, input_size=SMALL, tolerance=0.2)
     seen.clear()
@@ -112,15 +112,23 @@ def test_a_tensor_hook_set_in_forward_gets_the_sources_gradient(images):
         assert torch.equal(pickle.loads(pickle.dumps(ensemble))(images), source(images))
 
 
-def test_a_hook_on_a_weight_changes_its_gradient(images):
+@pytest.mark.parametrize(
+    "zero",
+    [
+        lambda weight: weight.register_hook(torch.zeros_like),
+        lambda weight: weight.register_post_accumulate_grad_hook(lambda own: own.grad.__setitem__(..., 0)),
+    ],
+)
+def test_a_hook_on_a_weight_changes_its_gradient(zero, images):
     source = small_net(widths=(8, 8, 8))
-    source.fc.weight.register_hook(torch.zeros_like)
+    zero(source.fc.weight)
     ensemble = rebuilt(source)
     ensemble(images).sum().backward()
     assert ensemble.branches[0].fc.bias.grad.all()
     assert not ensemble.branches[0].fc.weight.grad.any()
 
 
+@pytest.mark.zoo
 def test_a_hooked_ensemble_saves_optimizes_and_exports(images, tmp_path):
     source = small_net(widths=(8, 8, 8)).eval()
     source.stage3.register_forward_pre_hook(lambda *_: None)
@@ -138,8 +146,9 @@ def test_a_block_called_on_its_own_says_what_to_do(pair):
         pair[1].branches[0].layer4(torch.zeros(1, 16, 2, 2))
 
 
-def test_what_a_forward_stores_on_itself_is_reported():
-    source = small_net(Apply(lambda m, x: setattr(m, "maps", x) or x), widths=(8, 8, 8))
+@pytest.mark.parametrize("store", [lambda m, x: setattr(m, "maps", x), lambda m, x: m.maps.append(x)])
+def test_what_a_forward_stores_on_itself_is_reported(store):
+    source = small_net(Apply(lambda m, x: store(m, x) or x, maps=[]), widths=(8, 8, 8))
     with pytest.warns(match="middle: its forward stores self.maps"):
         rebuilt(source)
 

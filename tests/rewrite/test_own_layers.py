@@ -67,7 +67,7 @@ def first_branch_width(source):
     return branchify.transform(source, input_size=SMALL).branches[0].stage3[0][0].in_channels
 
 
-@pytest.mark.parametrize("layer", [ReverseGradient, ScaleWithoutGradient, ChecksExactType])
+@pytest.mark.parametrize("layer", [ReverseGradient, ChecksExactType])
 def test_untraceable_layer_keeps_its_width_and_its_gradient(layer, images, tmp_path):
     source = small_net(layer())
     ensemble = branchify.transform(source, input_size=SMALL)
@@ -78,6 +78,10 @@ def test_untraceable_layer_keeps_its_width_and_its_gradient(layer, images, tmp_p
     rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=SMALL))
     gradients = (torch.autograd.grad(m(images.requires_grad_()).sum(), images)[0] for m in (source, rebuilt))
     assert torch.equal(*gradients)
+
+
+def test_a_block_that_computes_without_gradients_is_resized():
+    assert first_branch_width(small_net(ScaleWithoutGradient())) < 48
 
 
 def test_no_grad_in_the_top_level_forward_is_refused():

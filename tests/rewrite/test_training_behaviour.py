@@ -3,15 +3,25 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from timm import create_model
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torchvision.models import DenseNet
 
 import branchify
-from tests.support import SMALL, Apply, conv_block, copy_weights, randomise_scales, small_net
+from tests.support import (
+    SMALL,
+    Apply,
+    conv_block,
+    copy_weights,
+    randomise_scales,
+    same_weights,
+    small_net,
+    with_slow,
+)
 
 
 def tiny(middle=None):
@@ -45,9 +55,7 @@ def with_level(update):
             update(m.level, x.detach().mean())
         return x - m.level
 
-    block = Apply(forward)
-    block.register_buffer("level", torch.zeros(()))
-    return block
+    return with_buffer(forward)
 
 
 def tied_convs():
@@ -62,7 +70,38 @@ def without_gradients(m, x):
     return x / scale
 
 
+def counts_in_an_array(m, x):
+    m.calls[0] += m.training
+    return x * float(m.calls[0])
+
+
+def averages_without_gradients(m, x):
+    with torch.no_grad():
+        m.level += 0.1 * (x.mean() - m.level) * m.training
+    return x - m.level
+
+
+def with_buffer(forward, **members):
+    block = Apply(forward, **members)
+    block.register_buffer("level", torch.zeros(()))
+    return block
+
+
+def with_replaced_forward():
+    block = conv_block(8, 8)
+    plain = block.forward
+    block.forward = lambda x: 2 * plain(x)
+    return block
+
+
 BLOCKS = {
+    "a count in an array": lambda: Apply(counts_in_an_array, calls=np.ones(1)),
+    "a buffer under no_grad": lambda: with_buffer(averages_without_gradients),
+    "a gradient behind a type test": lambda: Apply(
+        lambda m, x: 2 * x - x.detach() if type(x) is Tensor else x
+    ),
+    "a forward that was replaced": with_replaced_forward,
+    "a compiled layer": lambda: torch.compile(nn.Conv2d(8, 8, 1), backend=lambda graph, _: graph),
     "a buffer through .data": lambda: with_level(lambda level, new: level.data.mul_(0.9).add_(new)),
     "a buffer through detach": lambda: with_level(lambda level, new: level.detach().lerp_(new, 0.1)),
     "a buffer by its .data": lambda: with_level(lambda level, new: setattr(level, "data", level + new)),
@@ -78,10 +117,57 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("block", with_slow(BLOCKS, "a compiled layer"))
 def test_what_a_block_does_in_training_is_kept(block):
     source = tiny(BLOCKS[block]())
     assert_trains_alike(source, rebuilt(source))
+
+
+def test_the_top_level_forward_may_update_a_buffer_without_gradients():
+    source = with_buffer(lambda m, x: averages_without_gradients(m, m.net(x)), net=tiny())
+    assert_trains_alike(source, rebuilt(source))
+
+
+def test_a_replaced_forward_does_not_run_the_sources_own_layers():
+    source = tiny(with_replaced_forward())
+    before = copy.deepcopy(source)
+    rebuilt(source)
+    assert same_weights(source, before)
+
+
+def test_a_layer_reached_through_a_global_name_is_refused(monkeypatch):
+    source = tiny(Apply(lambda m, x: globals()["MODEL"].middle.conv(x), conv=nn.Conv2d(8, 8, 1)))
+    monkeypatch.setitem(globals(), "MODEL", source)
+    with pytest.raises(branchify.BranchifyError, match=r"calls middle\.conv through a global name"):
+        rebuilt(source)
+
+
+def test_a_layer_on_both_sides_of_the_split_is_reported():
+    source, shared = tiny(), nn.Conv2d(8, 8, 1, bias=False)
+    source.stage1.append(shared), source.stage3.append(shared)
+    with pytest.warns(match="weight: used before and after the split"):
+        rebuilt(source)
+
+
+def test_a_setting_that_train_changes_is_reported():
+    class Switches(nn.Sequential):
+        def train(self, mode=True):
+            self[0].stage3[0][1].momentum = 0.5 if mode else 0.1
+            return super().train(mode)
+
+    with pytest.warns(match=r"0\.stage3\.0\.1: the source's train\(\) sets its momentum"):
+        rebuilt(Switches(tiny()))
+
+
+@pytest.mark.parametrize("setting", [{"momentum": 0}, {"track_running_stats": False}])
+@pytest.mark.parametrize(("init", "moves"), [("fresh", True), ("inherit", False)])
+def test_a_norm_that_was_stopped_measures_only_new_statistics(setting, init, moves, images):
+    source = tiny()
+    vars(source.stage3[0][1]).update(setting)
+    ensemble = branchify.transform(source, n=1, init=init, input_size=SMALL)
+    before = (norm := ensemble.branches[0].stage3[0][1]).running_mean.clone()
+    ensemble(images)
+    assert torch.equal(norm.running_mean, before) != moves
 
 
 class KeepsNormsFrozen(nn.Sequential):
@@ -148,7 +234,7 @@ CHECKPOINTED = {
 }
 
 
-@pytest.mark.parametrize("kind", CHECKPOINTED)
+@pytest.mark.parametrize("kind", with_slow(CHECKPOINTED, "sequential", "torchvision"))
 def test_checkpointing_keeps_as_little_as_the_source_and_trains_alike(kind, tmp_path):
     source = CHECKPOINTED[kind]()
     branchify.save(rebuilt(source), tmp_path / "file")
@@ -169,6 +255,7 @@ def test_checkpointing_can_be_turned_on_afterwards_and_changes_no_gradient(ensem
     torch.testing.assert_close([p.grad for p in ensemble.parameters()], [p.grad for p in plain.parameters()])
 
 
+@pytest.mark.zoo
 def test_a_checkpointed_ensemble_optimizes_and_exports(images, tmp_path):
     source = CHECKPOINTED["plain"]().eval()
     ensemble, expected = rebuilt(source), source(images)

@@ -1,25 +1,31 @@
 """Check the traces of users' own code against real runs: Python can tell a stand-in from a tensor.
 
 In each mode a copy of the source and a copy that runs the trace get the same input. Every module's result
-must agree, and so must the buffers and weights afterwards.
+must agree, as must the way that its gradient would take, and the buffers and weights afterwards.
 """
 
-from collections import defaultdict, deque
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from branchify._utils.introspect import first_weight, hook_tables, own_tensors, private_copy
+from branchify._utils.introspect import eager_copy, first_weight, hook_tables, own_tensors
 from branchify._utils.randomness import OwnRandomness
 from branchify.rewrite.trace.node_facts import Region, facts, is_users
 from branchify.rewrite.trace.patches import checkpoints_replaced_by
+from branchify.rewrite.trace.state import own_attributes
 
 # By `training`: a mode's graph, and its calls in the order in which they returned.
 Traces = Mapping[bool, tuple[fx.Graph, list[Region]]]
+
+# Steps of a backward pass that hand a gradient on as it is.
+_NEUTRAL = re.compile("Clone|ToCopy|Alias|.*View|Reshape|BackwardHook|AccumulateGrad")
 
 
 class _Differs(Exception):
@@ -31,7 +37,7 @@ def first_unfaithful(source: nn.Module, skeleton: nn.Module, traces: Traces) -> 
     weight = first_weight(source)
     if weight.is_meta or not any(map(_runs_users_code, source.modules())):
         return None
-    real, traced = _RealRun(source), private_copy(source)
+    real, traced = _RealRun(source), eager_copy(source)
     for name, constant in own_tensors(skeleton):
         if not hasattr(traced, name):
             setattr(traced, name, constant.to(weight.device, copy=True))
@@ -63,13 +69,19 @@ def _runs_users_code(module: nn.Module) -> bool:
 def _memory(model: nn.Module) -> list[object]:
     """Changes when a forward sets an attribute, adds to a list or writes to a constant."""
 
-    def mark(value: object) -> object:
+    def mark(value: object, depth: int = 3) -> object:
         if isinstance(value, Tensor):
             return id(value), value._version
-        return len(value) if isinstance(value, list | dict | set | deque) else id(value)
+        if isinstance(value, np.ndarray):
+            return hash(value.tobytes())
+        if isinstance(value, nn.Module) or not depth:
+            return id(value)
+        held = getattr(value, "__dict__", None) or value
+        if isinstance(held, list | tuple | dict | set | deque):
+            return [mark(item, depth - 1) for item in (held.values() if isinstance(held, dict) else held)]
+        return value if type(value) in (int, str) else id(value)
 
-    attributes = (item for module in model.modules() for item in vars(module).items())
-    return [mark(value) for name, value in attributes if name != "training"]
+    return [mark(value) for module in model.modules() for value in own_attributes(module).values()]
 
 
 @contextmanager
@@ -87,7 +99,7 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 class _RealRun:
     def __init__(self, source: nn.Module) -> None:
-        self.model = private_copy(source)
+        self.model = eager_copy(source)
         self._results: dict[str, deque[Any]] = defaultdict(deque)
         for path, module in self.model.named_modules():
             if _runs_users_code(module) or not path:
@@ -129,7 +141,7 @@ def _agree(ours: object, real: object) -> bool:
         return real is None and not isinstance(ours, Tensor)
     if not isinstance(ours, Tensor) or (ours.shape, ours.dtype) != (real.shape, real.dtype):
         return False
-    if ours.requires_grad != real.requires_grad:
+    if ours.requires_grad != real.requires_grad or _backward_steps(ours) != _backward_steps(real):
         return False
     if torch.equal(ours, real):
         return True
@@ -137,6 +149,17 @@ def _agree(ours: object, real: object) -> bool:
     share = 1e-3 if real.element_size() >= 4 else 1e-2
     largest = real.detach().nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(ours, real, rtol=0, atol=share * largest, equal_nan=True)
+
+
+def _backward_steps(result: Tensor) -> Counter[str]:
+    """Equal values may have different gradients. This shows it without the memory of a backward pass."""
+    seen: set[Any] = set()
+    pending = [result.grad_fn]
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+    return Counter(name for step in seen if not _NEUTRAL.match(name := type(step).__name__))
 
 
 class _Comparison(fx.Interpreter):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from branchify._utils.checks import InputSize
-from branchify._utils.introspect import advice_on_input_size, first_weight, format_size, private_copy
+from branchify._utils.introspect import advice_on_input_size, eager_copy, first_weight, format_size
 from branchify.errors import BranchifyError, summarise
 from branchify.rewrite.trace.classifier import count_classes, keep_eval_logits, keep_train_logits, logits_node
 from branchify.rewrite.trace.draws import ADVICE, python_random_state, this_thread_drew
@@ -17,6 +17,7 @@ from branchify.rewrite.trace.fidelity import first_unfaithful
 from branchify.rewrite.trace.node_facts import DoesNotRun, Region, Untraceable
 from branchify.rewrite.trace.patches import ONE_TRACE_AT_A_TIME
 from branchify.rewrite.trace.proxy import DataDependent
+from branchify.rewrite.trace.state import settings
 from branchify.rewrite.trace.supported import require_cnn
 from branchify.rewrite.trace.tracer import ValueTracer
 
@@ -55,7 +56,7 @@ def trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
 
 
 def _trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
-    skeleton = private_copy(model, "meta")
+    skeleton = eager_copy(model, "meta")
     for module in skeleton.modules():
         _register_plain_tensors(module)
     example = torch.empty(BATCH, *input_size, dtype=first_weight(skeleton).dtype, device="meta")
@@ -77,10 +78,11 @@ def _trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
     # Until no more modules prove opaque: one that does so late must be opaque in both graphs.
     while True:
         skeleton.eval()
-        always_train = _paths_in_mode(skeleton, training=True)
+        always_train, eval_settings = _paths_in_mode(skeleton, training=True), settings(skeleton)
         evaluating = record(lambda graph: keep_eval_logits(graph, BATCH))
         eval_graph, known = evaluating.graph, len(opaque)
         skeleton.train()
+        switched = _switched_by_train(skeleton, eval_settings, eval_graph)
         training = record(partial(keep_train_logits, eval_logits=logits_node(eval_graph)))
         if len(opaque) > known:
             continue
@@ -98,7 +100,7 @@ def _trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
             traced_hooks=evaluating.traced_hooks | training.traced_hooks,
             always_eval=_paths_in_mode(skeleton, training=False),
             always_train=always_train,
-            losses=evaluating.losses | training.losses,
+            losses=evaluating.losses | training.losses | switched,
         )
 
 
@@ -113,6 +115,20 @@ def _refuse_torchscript(model: nn.Module) -> None:
 
 def _paths_in_mode(skeleton: nn.Module, training: bool) -> list[str]:
     return [path for path, module in skeleton.named_modules() if module.training == training]
+
+
+def _switched_by_train(
+    skeleton: nn.Module, eval_settings: dict[tuple[str, str], object], graph: fx.Graph
+) -> dict[str, str]:
+    """The layers in which the `train()` of a module around them changes more than the mode."""
+    called = {node.target for node in graph.nodes if node.op == "call_module"}
+    return {
+        path: f"the source's train() sets its {name}, and the ensemble's does not"
+        for (path, name), value in settings(skeleton).items()
+        if path in called
+        and type(skeleton.get_submodule(path)).train is nn.Module.train
+        and repr(eval_settings.get((path, name), value)) != repr(value)
+    }
 
 
 def _register_plain_tensors(module: nn.Module) -> None:

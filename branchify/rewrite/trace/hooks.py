@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
-from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import fx, nn
 
+from branchify._utils.closures import rebound
 from branchify._utils.introspect import hook_tables
 from branchify.nn.operations import expect
 from branchify.rewrite.trace.node_facts import DoesNotRun, Untraceable, facts
@@ -73,17 +73,8 @@ def _is_record(value: object) -> bool:
 
 def bound_to_source(hook: Any, originals: dict[int, object]) -> Any:
     """A hook that the skeleton's forward made would store its gradients where nobody can read them."""
-    if isinstance(hook, fx.Proxy):
+    cells = [cell.cell_contents for cell in getattr(hook, "__closure__", None) or ()]
+    held = (*cells, *(getattr(hook, "__defaults__", None) or ()), *getattr(hook, "args", ()))
+    if any(isinstance(item, fx.Proxy) for item in held):
         raise Untraceable("gives register_hook a function that holds another tensor. Hook a module instead")
-    again = partial(bound_to_source, originals=originals)
-    if id(hook) in originals:
-        return originals[id(hook)]
-    if isinstance(hook, MethodType | BuiltinMethodType) and id(hook.__self__) in originals:
-        return getattr(originals[id(hook.__self__)], hook.__name__)
-    if isinstance(hook, partial):
-        return partial(again(hook.func), *map(again, hook.args), **hook.keywords)
-    if isinstance(hook, FunctionType) and (hook.__closure__ or hook.__defaults__):
-        cells = tuple(CellType(again(cell.cell_contents)) for cell in hook.__closure__ or ())
-        defaults = tuple(map(again, hook.__defaults__ or ()))
-        return FunctionType(hook.__code__, hook.__globals__, hook.__name__, defaults, cells)
-    return hook
+    return rebound(hook, originals)

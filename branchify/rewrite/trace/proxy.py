@@ -77,6 +77,9 @@ class ValueProxy(fx.Proxy):
     def __float__(self) -> float:
         return float(_settle(self))
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(_settle(self), digits)
+
     def __len__(self) -> int:
         return int(length(self))
 

@@ -1,11 +1,16 @@
 """What a forward does to its own module, which happens once in a trace and on every call in a run."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
+from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from branchify.rewrite.trace.node_facts import Untraceable, is_users
+from branchify.rewrite.trace.node_facts import Untraceable, facts, is_users, storage
+
+_BOOKKEEPING = vars(nn.Module()).keys()
 
 
 @contextmanager
@@ -14,19 +19,28 @@ def stateless(module: nn.Module, stored: Callable[[str], None]) -> Iterator[None
     if not is_users(module):
         yield
         return
-    attributes, buffers, before = dict(vars(module)), dict(module._buffers), _counters_and_buffers(module)
+    attributes, buffers = dict(vars(module)), dict(module._buffers)
+    contents = {
+        name: copy(value)
+        for name, value in own_attributes(module).items()
+        if type(value) in (list, dict, deque)
+    }
     try:
         yield
-        after = _counters_and_buffers(module)
+        changed = [
+            name for name, value in own_attributes(module).items() if _counted(attributes.get(name), value)
+        ]
+        changed += [name for name, old in buffers.items() if not _is_same(old, module._buffers.get(name))]
+    finally:
+        before = attributes | contents
         kept = [
             name
-            for name, value in vars(module).items()
-            if isinstance(value, fx.Proxy) and value is not attributes.get(name)
+            for name, value in own_attributes(module).items()
+            if _tensor_ids(value) - _tensor_ids(before.get(name))
         ]
-    finally:
         module._buffers.update(buffers)
-        vars(module).update(attributes)
-    if changed := [name for name in before if after.get(name, before[name]) != before[name]]:
+        vars(module).update(attributes | {name: contents[name] for name in kept if name in contents})
+    if changed:
         raise Untraceable(
             f"assigns to self.{changed[0]}, which a trace would freeze. Update a buffer in place"
         )
@@ -34,6 +48,36 @@ def stateless(module: nn.Module, stored: Callable[[str], None]) -> Iterator[None
         stored(name)
 
 
-def _counters_and_buffers(module: nn.Module) -> dict[str, object]:
-    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
-    return numbers | {name: id(buffer) for name, buffer in module._buffers.items()}
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def _counted(old: object, new: object) -> bool:
+    return {type(old), type(new)} <= {int, float} and new is not old and new != old
+
+
+def _is_same(old: Tensor | None, new: object) -> bool:
+    """`self.count += 1` works in place, and then assigns the buffer to its own name."""
+    value = facts(new.node).value if isinstance(new, fx.Proxy) else new
+    if isinstance(old, Tensor) and isinstance(value, Tensor):
+        return storage(value) == storage(old) and (value.shape, value.stride()) == (old.shape, old.stride())
+    return new is old
+
+
+def _tensor_ids(value: object) -> set[int]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple | deque):
+        return {key for item in value for key in _tensor_ids(item)}
+    is_tensor = isinstance(value, fx.Proxy) and isinstance(facts(value.node).value, Tensor)
+    return {id(value)} if is_tensor else set()
+
+
+def settings(model: nn.Module) -> dict[tuple[str, str], object]:
+    """The plain numbers and flags of every module, by its path and their name."""
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for name, value in own_attributes(module).items()
+        if isinstance(value, int | float | str | None)
+    }

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
 from torch.utils.hooks import RemovableHandle
 
 from branchify._utils.introspect import tensors_of
+from branchify.errors import BranchifyError
 from branchify.rewrite.trace.draws import NoFrozenDraws
 from branchify.rewrite.trace.hooks import bound_to_source, hooks_sorted, originals_of
 from branchify.rewrite.trace.node_facts import (
@@ -97,6 +99,7 @@ class ValueTracer(fx.Tracer):
         if not self.is_tracing():
             return forward(*args, **kwargs)
         if self.submodule_paths is not None and m not in self.submodule_paths:
+            self._refuse_if_in_source(m)
             # Made inside forward, like nn.ReLU()(x): it has no name to be called by.
             return m.forward(*args, **kwargs)
         call = Call(self.path_of_module(m), (*args, *kwargs.values()))
@@ -109,7 +112,7 @@ class ValueTracer(fx.Tracer):
             else:
                 with self._inside(m, call.path):
                     call.result = forward(*args, **kwargs)
-        except (DataDependent, DoesNotRun):
+        except (DataDependent, DoesNotRun, BranchifyError):
             raise
         except Exception:
             if is_leaf or m is self.root:
@@ -122,6 +125,15 @@ class ValueTracer(fx.Tracer):
         self.calls = callers
         self.regions.append(Region(call.path, range(start, self.nodes_made), given, nodes_of(call.result)))
         return call.result
+
+    def _refuse_if_in_source(self, module: nn.Module) -> None:
+        """The ensemble would share its weights, and checking the trace would move its statistics."""
+        for path, original in self.source.named_modules():
+            if original is module and module.state_dict():
+                raise BranchifyError(
+                    f"{self.calls[-1].path or 'The model'} calls {path or 'the model'} through a global "
+                    "name, which a copy cannot follow. Reach it through self, in a subclass's forward."
+                )
 
     @contextmanager
     def _inside(self, module: nn.Module, path: str) -> Iterator[None]:
@@ -157,6 +169,15 @@ class ValueTracer(fx.Tracer):
         here = range(self.nodes_made, self.nodes_made)
         self.regions.append(Region(path, here, (tensor.node,), tensor.node, hook))
         return RemovableHandle(OrderedDict())
+
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
+        """Under `torch.no_grad` an operation is recorded with its inputs detached, which does the same."""
+        has_weights = kind == "call_module" and list(self.root.get_submodule(target).parameters())
+        if _is_in_no_grad_block() and not has_weights:
+            with torch.enable_grad():
+                args, kwargs = map_aggregate((args, kwargs), _detached)
+                return super().create_proxy(kind, target, args, kwargs, *more, **named)
+        return super().create_proxy(kind, target, args, kwargs, *more, **named)
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, torch.device) and a.type == "meta":
@@ -194,8 +215,8 @@ class ValueTracer(fx.Tracer):
             self.evaluating = False
         if not torch.is_grad_enabled() and tensors_in(known.value):
             raise Untraceable(
-                "uses torch.no_grad or an autograd.Function, whose effect on gradients a trace would lose. "
-                "Freeze layers with requires_grad_(False)"
+                "runs a layer under torch.no_grad, or uses an autograd.Function, whose effect on gradients a "
+                "trace would lose. Freeze layers with requires_grad_(False)"
             )
         known.writes = [tensor for tensor, version in versions if tensor._version != version]
         return node
@@ -216,6 +237,16 @@ class ValueTracer(fx.Tracer):
         if node.op == "output":
             return None
         return evaluate(node, module_of(node, self.root))
+
+
+def _is_in_no_grad_block() -> bool:
+    """The forward of an autograd.Function has no gradients either, but also turns forward mode off."""
+    return not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()
+
+
+def _detached(value: Any) -> Any:
+    is_tensor = isinstance(value, fx.Proxy) and isinstance(facts(value.node).value, Tensor)
+    return value.detach() if is_tensor else value
 
 
 def _autocast_depth() -> int:
