@@ -64,7 +64,7 @@ class MaskTargets:
         # A border takes the colour of the mean, which so becomes UNLABELLED.
         size = (1, *preprocessing.input_size[1:])
         self._resize = make_resize(
-            replace(preprocessing, input_size=size, mean=(1.0,), std=(1.0,), interpolation="nearest")  # type: ignore[arg-type]
+            replace(preprocessing, input_size=size, mean=(1.0,), std=(1.0,), interpolation="nearest")
         )
 
     def read(self, mask: Mask) -> Tensor:

@@ -48,6 +48,7 @@ def targets(dataset):
         ",id,species\r0,a,cat\r1,b,dog\r2,c,cat\r",
         'label, notes, photo, weight\ncat, "thin,\nold", a.png, 3\ndog,,b.png,4\ncat,,c.png\n',
         "image,cat,dog\na.png,1,0\nb.png,0,1\nc.png,1,0\n",
+        "image,cat,dog,Remarks\na.png,1E+00,0,sleepy\nb.png,0E+00,\uff11,\nc.png,1,0,\n",
     ],
 )
 def test_one_class_a_row(read, text):
@@ -99,6 +100,18 @@ def test_the_task_settles_whole_numbers(read):
     assert targets(read("image,ill\na.png,1\nb.png,0", task="multilabel")) == [[1], [0]]
 
 
+def test_spellings_of_one_class_are_joined(read):
+    cells = ["10", "1.0E+01", "\uff11\uff10", "1E1", "cat", "Cat.", "\uff43at", "cat", "A+", "A-"]
+    dataset = read("image,label\n" + "".join(f"{row}.png,{cell}\n" for row, cell in enumerate(cells)))
+    assert [s.class_name for s in dataset.splits["all"]] == [*["10"] * 3, "1E1", *["cat"] * 4, "A+", "A-"]
+
+
+def test_a_slip_is_pointed_out_and_does_not_change_the_task(read):
+    rows = "".join(f"{row}.png,{'cat' if row % 2 else 'dog'}\n" for row in range(12))
+    with pytest.warns(UserWarning, match=r"'cta;' \(row 14\) is in one row only"):
+        assert read(f"image,label\n{rows}a.png,cta;").task.kind == "multiclass"
+
+
 def test_class_names_may_hold_commas_and_spaces(read):
     dataset = read('image,label\na.png,"tench, Tinca tinca"\nb.png,hot dog\nc.png,dog\n')
     assert dataset.classes == ("dog", "hot dog", "tench, Tinca tinca")
@@ -136,6 +149,11 @@ def test_a_trained_models_classes_show_its_columns(read):
             "image,label,split,patient\na.png,x,train,7\nb.png,z,val,7",
             "row 3.*val here, and in train in row 2",
         ),
+        ("image,label,split,patient\na.png,x,train,7\nb.png,z,val,7.0", "row 3.*val here, and in train"),
+        ("image,label,patient\na.png,x,7\nb.png,z,n/a", "row 3, column 'patient'.*missing value"),
+        ("image,label\na.png,cat\nb.png,dog\nc.png,not sure; ask", "row 4.*one class or several tags"),
+        ("image,label\na.png,cat\nb.png,dog\nTotal,", "row 4.*'Total' is not in"),
+        ("image,area\na.png,3.5\nb.png,4\nc.png,10²", "row 4.*not a plain number"),
         ("image,label,label\na.png,cat,dog", "two columns called 'label'"),
         ("a.png,cat\nb.png,dog", "no header"),
         ("image,label\n", "no rows"),

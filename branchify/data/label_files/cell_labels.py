@@ -1,13 +1,15 @@
 """What the label columns of a CSV file hold: a class, tags, or numbers."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from branchify.data.folders import name_key
-from branchify.data.label_files.cell_numbers import is_number, read_numbers
+from branchify.data.label_files.cell_numbers import is_number, plain_if_whole, read_numbers
 from branchify.data.label_files.spreadsheet import Column
 from branchify.errors import BranchifyError
 from branchify.nn.task import TaskKind
@@ -15,10 +17,9 @@ from branchify.nn.task import TaskKind
 CLASS_TITLES = {"label", "labelid", "labelname", "class", "classid", "classname", "category", "categoryid"}
 TAG_TITLES = {"tag", "tags"}
 
-_YES = {"1", "1.0", "1,0", "1.00", "1,00", "true", "yes", "y", "x"}
-_NO = {"0", "0.0", "0,0", "0.00", "0,00", "false", "no", "n"}
+_YES = {"1", "true", "yes", "y", "x"}
+_NO = {"0", "false", "no", "n"}
 _NO_VALUE = re.compile(r"|na|n/a|nan|null|-|\?|#(n/a|[a-z/0]+[!?])")
-_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 _WITH_UNIT = re.compile(r"[-+(]?[$€£¥]? ?-?\d[\d., ]*\D{0,4}")
 _SAY_WHICH = "Say which with --task (task= in Python)"
 
@@ -51,7 +52,7 @@ def read_labels(columns: Sequence[Column], task: str | None) -> Labels:
 
 
 def holds_ticks(column: Column) -> bool:
-    return any(column.cells) and {name_key(cell) for cell in column.cells} <= _YES | _NO | {""}
+    return any(column.cells) and set(map(typed_key, set(column.cells))) <= _YES | _NO | {""}
 
 
 def holds_numbers(column: Column) -> bool:
@@ -64,7 +65,7 @@ def names_in(column: Column) -> set[str]:
     """The keys of the classes or tags that the column would give."""
     cells = set(column.cells) - {""}
     parts = (part.strip() for cell in cells for part in [cell, *re.split(r"[|;,]", cell), *cell.split()])
-    return {name_key(_without_decimals(part)) for part in parts}
+    return {name_key(plain_if_whole(part)) for part in parts}
 
 
 def _kind_of_one(column: Column) -> TaskKind:
@@ -92,14 +93,24 @@ def _kind_of_one(column: Column) -> TaskKind:
 def _lists_tags(column: Column) -> bool:
     """Class names have commas and spaces too. The parts of a list turn up in other cells, or alone."""
     cells = {name_key(cell) for cell in column.cells}
-    if any(re.search(r"[|;]|^\[.*\]$", cell) for cell in cells):
+    lists = [parts for cell in cells if len(parts := _parts(cell, "|;")) > 1]
+    # One stray semicolon among classes is a slip, unless another cell holds a name that it joins.
+    if (
+        len(lists) > 1
+        or not all(map(cells.isdisjoint, lists))
+        or any(re.fullmatch(r"\[.*\]", c) for c in cells)
+    ):
         return True
     for index, cell in enumerate(map(name_key, column.cells)):
         by_comma, by_space = _parts(cell, ","), cell.split()
         if len(by_comma) > 1 and cells.issuperset(by_comma):
             return True
         has_a_known_part = len(by_comma) > 1 and not cells.isdisjoint(by_comma)
-        if has_a_known_part or (len(by_space) > 1 and cells.issuperset(by_space)):
+        if (
+            has_a_known_part
+            or len(_parts(cell, "|;")) > 1
+            or (len(by_space) > 1 and cells.issuperset(by_space))
+        ):
             if column.key == "labels":
                 return True
             raise column.fault(
@@ -130,7 +141,7 @@ def _ticked(columns: Sequence[Column]) -> list[tuple[str, ...]]:
 
 
 def _ticks(column: Column) -> list[bool]:
-    cells = [name_key(cell) for cell in column.cells]
+    cells = [typed_key(cell) for cell in column.cells]
     # Where others say no, an empty cell may mean that nobody looked.
     allowed = _YES | _NO if _NO.intersection(cells) else _YES | {""}
     for index, cell in enumerate(cells):
@@ -139,16 +150,16 @@ def _ticks(column: Column) -> list[bool]:
     return [cell in _YES for cell in cells]
 
 
-def _classes(column: Column) -> list[tuple[str, ...]]:
+def require_values(column: Column, advice: str) -> None:
     for index, cell in enumerate(column.cells):
         if _NO_VALUE.fullmatch(name_key(cell)):
             found = f"{cell!r} stands for a missing value" if cell else "the cell is empty"
-            raise column.fault(index, f"{found}. Give the image's class, or remove the row.")
-    return [(_without_decimals(cell),) for cell in column.cells]
+            raise column.fault(index, f"{found}. {advice}")
 
 
-def _without_decimals(cell: str) -> str:
-    return whole[1] if (whole := _WHOLE.fullmatch(cell)) else cell
+def _classes(column: Column) -> list[tuple[str, ...]]:
+    require_values(column, "Give the image's class, or remove the row.")
+    return [(plain_if_whole(cell),) for cell in column.cells]
 
 
 def _tags(column: Column) -> list[tuple[str, ...]]:
@@ -176,13 +187,16 @@ def _spelled_alike(rows: list[tuple[str, ...]]) -> tuple[tuple[str, ...], list[t
     """The sorted names, and the rows with each name in its most common spelling."""
     counts = Counter(name for row in rows for name in row)
     rarest_first = sorted(counts, key=lambda name: (counts[name], name))
-    spelling = {_typed_key(name): name for name in rarest_first}
-    respelled = [tuple(dict.fromkeys(spelling[_typed_key(name)] for name in row)) for row in rows]
+    spelling = {typed_key(name): name for name in rarest_first}
+    respelled = [tuple(dict.fromkeys(spelling[typed_key(name)] for name in row)) for row in rows]
     return _in_order(spelling.values()), respelled
 
 
-def _typed_key(name: str) -> str:
-    return " ".join(name_key(name).split())
+@lru_cache(maxsize=4096)
+def typed_key(name: str) -> str:
+    """The same for spellings that a person would take for one name."""
+    words = name_key(unicodedata.normalize("NFKC", plain_if_whole(name))).split()
+    return " ".join(words).removesuffix(".") or name
 
 
 def _in_order(names: Iterable[str]) -> tuple[str, ...]:

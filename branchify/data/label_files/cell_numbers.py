@@ -2,10 +2,13 @@
 
 import math
 import re
+import unicodedata
 
 from branchify.data.label_files.spreadsheet import Column
 
-_SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+_SPELLINGS = str.maketrans({"\u2212": "-", "\u2019": "'"})
+# 12.0 and 1.2E+01. Not 1.000, which may be a thousand, nor 1E3, which may be a name.
+_WHOLE_IN_DISGUISE = re.compile(r"-?\d{1,15}[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+0?\d")
 
 
 def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
@@ -17,11 +20,25 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def _value(cell: str, mark: str) -> float | None:
-    cell = cell.translate(_SPELLINGS)
+    cell = _in_ascii(cell)
     if not _PATTERNS[mark].fullmatch(cell):
         return None
     grouping = "," if mark == "." else "."
     return float(re.sub(f"[{grouping} ']", "", cell).replace(mark, "."))
+
+
+def _in_ascii(cell: str) -> str:
+    """Wide digits and narrow spaces become plain ones. A power, as in 10², is left to be refused."""
+    is_raised = any(unicodedata.category(letter) == "No" for letter in cell)
+    return cell if is_raised else unicodedata.normalize("NFKC", cell).translate(_SPELLINGS)
+
+
+def plain_if_whole(cell: str) -> str:
+    """A number that serves as a name, such as a class or a patient, in one spelling."""
+    plain = _in_ascii(cell)
+    if _WHOLE_IN_DISGUISE.fullmatch(plain) and (value := float(plain.replace(",", "."))).is_integer():
+        return str(int(value))
+    return plain if plain.isdecimal() else cell
 
 
 def is_number(cell: str) -> bool:

@@ -22,7 +22,7 @@ _MASK = (r"mask(file)?(name|path)?",)
 _SPLIT = ("split", "set|subset|partition")
 _GROUP = (r"group(id)?", r"(patient|subject|participant)(id|no|number)?", r"caseid")
 _LABEL_TITLES = CLASS_TITLES | TAG_TITLES | {"labels", "classes", "target"}
-_BOOKKEEPING = re.compile(r"|#|id|index|row|k?fold|unnamed:\d+|notes?|comments?")
+_BOOKKEEPING = re.compile(r"|#|id|index|row|k?fold|unnamed:\d+|notes?|comments?|remarks?")
 _CHOOSE = "Choose with --label-column (label_columns= in Python)."
 
 

@@ -45,7 +45,8 @@ def _16_bit_colour(image: Image.Image) -> NDArray[np.uint16] | None:
     with Image.open(path) as high_bytes, Image.open(path) as low_bytes:
         low_bytes.tile = [_with_other_byte_order(tile) for tile in low_bytes.tile]
         high, low = (np.asarray(ImageOps.exif_transpose(half))[..., :3] for half in (high_bytes, low_bytes))
-    return high.astype(np.uint16) << 8 | low
+    values: NDArray[np.uint16] = high.astype(np.uint16) << 8 | low
+    return values
 
 
 def _arguments(tile: Any) -> tuple[Any, ...]:
