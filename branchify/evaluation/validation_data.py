@@ -14,7 +14,7 @@ from branchify.data.folders import UNSPLIT, split_named
 from branchify.data.images import Images
 from branchify.data.labelled import LabelledData
 from branchify.errors import BranchifyError
-from branchify.evaluation.evaluate import as_it_was_divided, in_our_spelling
+from branchify.evaluation.evaluate import as_it_was_divided
 from branchify.nn.info import ModelInfo
 from branchify.nn.preprocessing import Preprocessing
 
@@ -40,7 +40,9 @@ def validation_data(
             "The model has no class names or preprocessing, so neither train nor stack made it. "
             "Use the Python interface, with batches of your own."
         )
-    dataset = as_it_was_divided(open_dataset(data), model)
+    is_one_logit_of_two_classes = (info.num_classes, len(info.class_names)) == (1, 2)
+    kind = "multiclass" if is_one_logit_of_two_classes else info.task and info.task.kind
+    dataset = as_it_was_divided(open_dataset(data, kind, classes=info.class_names), model)
     chosen = _choose_split(dataset, split)
     dataset.warn_of_copies(chosen)
     if chosen == "val" and info.chosen_on == dataset.fingerprint:
@@ -49,8 +51,7 @@ def validation_data(
             "Use other images for a strict promise.",
             stacklevel=2,
         )
-    samples = in_our_spelling(dataset.splits[chosen], info.class_names)
-    images = Images(samples, info.class_names, info.preprocessing, reused=False)
+    images = Images(dataset.splits[chosen], info.class_names, info.preprocessing, reused=False)
     return ValidationData(chosen, images, info.preprocessing)
 
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from math import ceil, floor, log10
 from typing import Literal
 
-from branchify.evaluation.report.tables import THIS, Columns, Document
+from branchify.evaluation.report.tables import OTHER, THIS, Columns, Document
+from branchify.evaluation.scorers.base import Tally
 from branchify.evaluation.scorers.classes import ClassScorer
 from branchify.evaluation.scoring import Evaluation
 from branchify.evaluation.wording import visible
 from branchify.metrics.classification import binned
 
 _MOST_TICKS = 5
+_THIRD_COLOUR = 3  # the second stands for the other model
 _MOST_DOTS = 1000
 _MOST_SCATTER_PLOTS = 6
 
@@ -51,6 +53,7 @@ class Series:
     x: Sequence[float]
     y: Sequence[float]
     style: Literal["line", "marked", "dots", "guide"] = "line"
+    colour: int = 0  # by default its position, which is also its model's
 
     @property
     def points(self) -> list[tuple[float, float]]:
@@ -100,14 +103,15 @@ def _error_of(document: Document) -> str:
 
 
 def _reliability(evaluation: Evaluation) -> Chart:
-    tallies = {"As trained": evaluation.scorer.tally, "After scaling": evaluation.decisions}
-    series = []
-    for title, tally in tallies.items():
-        if tally:
-            confidence, accuracy, counts = binned(tally["confidence"], tally["accuracy"])
-            series.append(
-                Series(title, confidence[counts > 0].tolist(), accuracy[counts > 0].tolist(), "marked")
-            )
+    def curve(title: str, tally: Tally, colour: int = 0) -> Series:
+        confidence, accuracy, counts = binned(tally["confidence"], tally["accuracy"])
+        return Series(title, confidence[counts > 0].tolist(), accuracy[counts > 0].tolist(), "marked", colour)
+
+    series = [curve(THIS, evaluation.scorer.tally)]
+    if evaluation.against:
+        series.append(curve(OTHER, evaluation.against.scorer.tally))
+    if evaluation.decisions:
+        series.append(curve("This model, after scaling", evaluation.decisions, _THIRD_COLOUR))
     series.append(Series("Ideal", (0, 1), (0, 1), "guide"))
     caption = "Images grouped by their top probability. Below the diagonal, the model is too sure."
     return Chart(
