@@ -4,9 +4,15 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.report import accuracy, speed, stacking, zoo
+from benchmarks.report import accuracy, predicting, speed, stacking, zoo
 
-PAGES = {"zoo": zoo, "accuracy": accuracy, "stacking-results": stacking, "speed": speed}
+PAGES = {
+    "zoo": zoo,
+    "accuracy": accuracy,
+    "stacking-results": stacking,
+    "speed": speed,
+    "predicting-results": predicting,
+}
 DOCS = Path(__file__).parents[2] / "docs"
 NOTICE = "<!-- Written by `python -m benchmarks.report`. Edit benchmarks/report/, not this file. -->\n"
 

@@ -240,3 +240,11 @@ def test_bad_input_is_named_at_once(model, images, options, message, tmp_path, m
     with pytest.raises(BranchifyError, match=message):
         branchify.predict(model, images, **options)
     assert Path("list.csv").read_text() == "a.png\n"
+
+
+def test_one_output_without_a_task_is_questioned(photos):
+    model, file = described(colour_net(1), ("age",)), photos / "red/00.png"
+    with pytest.warns(UserWarning, match="--task regression"):
+        branchify.predict(model, file)
+    (found,) = branchify.predict(model, file, task="regression")
+    assert found.prediction == pytest.approx(model(prepared([file])).item(), abs=1e-5)
