@@ -205,7 +205,7 @@ def main(
     model: str = "resnet18.a1_in1k",
     seeds: int = 5,
     search: bool = True,
-    ablate: bool = False,
+    ablate: bool = True,
     file: Path = RESULTS,
 ) -> None:
     """DATA is cifar or fashion, and SOURCE holds that data set. The models are kept in WORK."""

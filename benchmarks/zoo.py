@@ -18,6 +18,11 @@ from torch import nn
 import branchify
 from benchmarks import catalogue, record
 from benchmarks.targets import list_targets
+from branchify._utils.introspect import default_input_size
+from branchify.rewrite.analyse.rules import is_leaf
+from branchify.rewrite.options import check_options
+from branchify.rewrite.solve.planner import Planner
+from branchify.rewrite.trace.graphs import trace
 
 RESULTS = record.RESULTS / "zoo.json"
 TARGETS = list_targets()
@@ -31,71 +36,71 @@ def smallest_of_each_family(kind: str) -> list[str]:
     return sorted({(row["model"].split(":")[0], row["family"]): row["model"] for row in by_size}.values())
 
 
-def measure(spec: str, earlier: record.Row | None = None) -> record.Row:
-    """What the model is, and the paper's ratios at the same split, are taken from an `earlier` row."""
-    earlier, size = earlier or {}, None
+def measure(spec: str, earlier: record.Row | None = None, audited: bool = True) -> record.Row:
+    """An `earlier` row saves finding out the model's kind and the paper's ratios."""
+    earlier = earlier or {}
     if target := TARGETS.get(spec):
         model, family, kind, size = target.build_weightless(), target.family, "target", target.input_size
     else:
         model = catalogue.build_weightless(spec)
         family, kind = catalogue.family(spec), earlier.get("kind") or catalogue.kind(model)
-    row = {
-        "model": spec,
-        "family": family,
-        "kind": kind,
-        "params": sum(p.numel() for p in model.parameters()),
-    }
+        size = None
+    params = sum(parameter.numel() for parameter in model.parameters())
+    row = {"model": spec, "family": family, "kind": kind, "params": params}
     if kind == "other":
         return row
     try:
-        ensemble = branchify.transform(model, n=3, groups=(1, 2, 3), input_size=size)
-        row |= parity(model, ensemble, earlier)
+        row |= built_and_audited(model, size) if audited else planned(model, size)
     except branchify.BranchifyError as error:
         return row | {"refused": str(error)}
     if kind == "cnn":
-        known = {key: value for key, value in earlier.items() if key.startswith("paper_")}
-        row |= known if earlier.get("split") == row["split"] else paper_ratios(model)
+        row |= {key: earlier[key] for key in earlier if key.startswith("paper_")} or paper_ratios(model)
     return row
 
 
-def parity(model: nn.Module, ensemble: branchify.Ensemble, earlier: record.Row) -> record.Row:
-    """The audit's ratios. It is not repeated if the plan has the very ratios that it counted earlier."""
-    plan = ensemble.plan
-    ratios = planned_ratios(plan, digits=5)
-    if any(earlier.get(key) != value for key, value in ratios.items()):
-        report = branchify.audit(model, ensemble)
-        ratios = {"params_ratio": round(report.params_ratio, 5), "macs_ratio": round(report.macs_ratio, 5)}
+def built_and_audited(model: nn.Module, size: tuple[int, ...] | None) -> record.Row:
+    ensemble = branchify.transform(model, input_size=size)
+    report = branchify.audit(model, ensemble)
+    counted = {"params_ratio": round(report.params_ratio, 5), "macs_ratio": round(report.macs_ratio, 5)}
+    return described(ensemble.plan) | counted
+
+
+def planned(model: nn.Module, size: tuple[int, ...] | None) -> record.Row:
+    """The transform as far as its plan, which takes a quarter of the time."""
+    planner = Planner(trace(model, size or default_input_size(model), is_leaf), check_options(tolerance=0.02))
+    return described(planner.decide(planner.default()).plan) | {"audited": False}
+
+
+def described(plan: branchify.Plan) -> record.Row:
     costs = torch.tensor([(part.cost.params, part.cost.macs) for part in plan.branches], dtype=torch.float64)
     return {
         "split": plan.split,
-        **ratios,
+        "params_ratio": round(plan.ensemble.params / plan.source.params, 5),
+        "macs_ratio": round(plan.ensemble.macs / plan.source.macs, 5),
         "share_gap": round((costs / costs.mean(0) - 1).abs().max().item(), 3),
         "trunk_params": round(plan.trunk.cost.params / plan.source.params, 3),
         "trunk_macs": round(plan.trunk.cost.macs / plan.source.macs, 3),
     }
 
 
-def planned_ratios(plan: branchify.Plan, digits: int) -> record.Row:
-    return {
-        "params_ratio": round(plan.ensemble.params / plan.source.params, digits),
-        "macs_ratio": round(plan.ensemble.macs / plan.source.macs, digits),
-    }
-
-
 def paper_ratios(model: nn.Module) -> record.Row:
-    plan = branchify.transform(model, n=3, groups=(1, 2, 3), widths="paper").plan
-    return {f"paper_{key}": value for key, value in planned_ratios(plan, digits=3).items()}
+    row = described(branchify.transform(model, widths="paper").plan)
+    return {f"paper_{key}": round(row[key], 3) for key in ("params_ratio", "macs_ratio")}
 
 
-def measured_at(rows: list[record.Row], commit: str) -> list[str]:
-    """The families take turns, smallest first, so that a sweep that is cut short has met them all."""
-    turns: Counter[str] = Counter()
+def measured_at(rows: list[record.Row], commit: str) -> dict[str, bool]:
+    """Those models, each with whether it is the smallest of its family.
+
+    The families take turns, so that a sweep that is cut short has met them all.
+    """
+    turns: Counter[tuple[str, str]] = Counter()
     places = {}
     for row in sorted(rows, key=lambda row: row["params"]):
-        turns[row["family"]] += 1
+        family = row["kind"], row["family"]
+        turns[family] += 1
         if row["kind"] != "other" and row["environment"]["commit"] == commit:
-            places[row["model"]] = row["kind"] == "hybrid" and turns[row["family"]] > 1, turns[row["family"]]
-    return sorted(places, key=places.__getitem__)
+            places[row["model"]] = row["kind"] == "hybrid", turns[family]
+    return {spec: places[spec][1] == 1 for spec in sorted(places, key=places.__getitem__)}
 
 
 def _start_worker() -> None:
@@ -106,14 +111,16 @@ def _start_worker() -> None:
 def main(pattern: str = "*", out: Path = RESULTS, jobs: int = 1, again: str = "") -> None:
     """Transform and audit each model that matches the pattern, such as 'timm:resnet*', without weights.
 
-    With --again COMMIT, also those that were last measured at that commit.
+    --again COMMIT also plans those that were last measured at that commit, and audits one of each family.
     """
     rows = {row["model"]: row for row in record.read(out)} if out.exists() else {}
-    new = [spec for spec in (*TARGETS, *catalogue.list_specs()) if spec not in rows]
-    pending = [spec for spec in new + measured_at(list(rows.values()), again) if fnmatch(spec, pattern)]
+    audited = {spec: True for spec in (*TARGETS, *catalogue.list_specs()) if spec not in rows}
+    audited |= measured_at(list(rows.values()), again)
+    pending = [spec for spec in audited if fnmatch(spec, pattern)]
     about = record.environment()
     with ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker) as pool:
-        for row in track(pool.map(measure, pending, map(rows.get, pending)), "Sweeping", total=len(pending)):
+        results = pool.map(measure, pending, map(rows.get, pending), map(audited.get, pending))
+        for row in track(results, "Sweeping", total=len(pending)):
             rows[row["model"]] = row
             record.write(out, about, [rows[spec] for spec in sorted(rows)])
 
