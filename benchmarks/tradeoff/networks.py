@@ -51,10 +51,9 @@ CONTENDERS = {
     "half": Contender(partial(small_resnet, width=16)),
     "packed": Contender(packed, alpha=0),
     "branched": Contender(branched),
-    "ungrouped": Contender(partial(branched, groups=(1, 1, 1))),
     # More distillation brings each branch closer to the whole, so that fewer inputs need them all.
-    "distilled": Contender(partial(branched, groups=(1, 1, 1)), alpha=3),
-    "latency": Contender(partial(branched, widths="latency")),
+    "distilled": Contender(branched, alpha=3),
+    "latency": Contender(partial(branched, widths="latency", engine="onnxruntime")),
 }
 
 
