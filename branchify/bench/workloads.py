@@ -11,9 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import first_weight, private_copy
 from branchify.nn.ensemble import Ensemble
+from branchify.nn.info import task_of
 from branchify.nn.loss import SelfDistillationLoss
 from branchify.nn.norms import refresh_norms
-from branchify.nn.stack import logits_of
+from branchify.nn.outputs import main_output, with_batch_axis
+from branchify.nn.task import CLASS_AXIS
 
 Task = Callable[[], object]
 
@@ -44,24 +46,40 @@ def inference(model: Callable[[Tensor], object], images: Tensor) -> Task:
 
 def training_step(model: nn.Module, images: Tensor) -> Task:
     """Forward, loss, backward and an SGD step on a copy. Half precision is autocast over float32 weights."""
-    dtype, model = images.dtype, private_copy(model).float().train().requires_grad_()
-    images, labels = images.float(), images.new_zeros(len(images), dtype=torch.long)
+    dtype, model = images.dtype, private_copy(model).float().requires_grad_()
+    images = _laid_out_as_in_training(model.eval(), images.float())
+    task = task_of(model, images)
+    with torch.no_grad():
+        outputs = with_batch_axis(main_output(model(images)), len(images))
+    target = outputs.argmax(CLASS_AXIS) if task.kind == "multiclass" else torch.zeros_like(outputs)
     # At rate 0 the work is the same, and every turn meets the same weights.
-    optimizer, criterion = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9), SelfDistillationLoss()
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0, momentum=0.9)
+    criterion = SelfDistillationLoss(task=task)
 
     def step() -> None:
         with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
             if isinstance(model, Ensemble):
-                loss = criterion(model(images, members=True), labels)
+                members = main_output(model(images, members=True))
+                loss = criterion(members.reshape(-1, *outputs.shape), target)
             else:
-                output = model(images)
-                logits = output[0] if isinstance(output, tuple) else logits_of(output)
-                loss = nn.functional.cross_entropy(logits, labels)
+                loss = task.loss(task.logits(main_output(model(images)).reshape(outputs.shape)), target)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
     return step
+
+
+@torch.no_grad()
+def _laid_out_as_in_training(model: nn.Module, images: Tensor) -> Tensor:
+    """Puts the model and the images in channels_last, unless a `view` in the model forbids it."""
+    try:
+        laid_out = images.contiguous(memory_format=torch.channels_last)
+        model.to(memory_format=torch.channels_last)(laid_out[:2])  # type: ignore[call-overload]
+    except RuntimeError:
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return images
+    return laid_out
 
 
 def peak_bytes(task: Task, device: torch.device) -> int:

@@ -4,7 +4,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 import typer
@@ -20,6 +20,7 @@ from branchify.bench.workloads import throughput_batch
 from branchify.cli import transform_flags as flags
 from branchify.cli.parsing import MODEL_HELP
 from branchify.errors import BranchifyError, summarise
+from branchify.inference.accelerate import ENGINES, Engine
 from branchify.inference.interface import has_members, input_size_of
 from branchify.models.spec import build_for_timing
 from branchify.nn.stack import Stack
@@ -42,6 +43,9 @@ def bench(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cuda, else cpu")
     ] = None,
+    engine: Annotated[
+        str, typer.Option(help="For the optimized models: auto, torch, onnxruntime or openvino.")
+    ] = "auto",
     dtype: Annotated[str, typer.Option(help="float32, float16 or bfloat16.")] = "float32",
     threads: Annotated[int | None, typer.Option(help="CPU threads.", show_default="torch's")] = None,
     seconds: Annotated[float, typer.Option(help="To spend on each comparison, if five turns fit.")] = 3,
@@ -57,7 +61,10 @@ def bench(
     head: flags.Head = None,
 ) -> None:
     """Time the source and the ensemble on this machine, turn by turn, and measure their memory."""
-    options, place = flags.transform_options(locals()), _device(device)
+    options, place = flags.transform_options(locals()), _device(device, engine)
+    runs_in = cast(Engine, check_choice("--engine", engine, ENGINES))
+    if options.get("widths") == "latency":
+        options["engine"] = runs_in
     precision = getattr(torch, check_choice("--dtype", dtype, DTYPES))
     batch = (
         throughput_batch(place) if batch_size is None else check_count("--batch-size", batch_size, MAX_BATCH)
@@ -70,7 +77,7 @@ def bench(
         size = options.get("input_size") or input_size_of(models["ensemble"])
         trains = train and not isinstance(models["ensemble"], Stack)
         try:
-            results = list(measure(models, size, batch, seconds, trains))
+            results = list(measure(models, size, batch, seconds, trains, runs_in))
         except (RuntimeError, ValueError) as error:
             raise BranchifyError(
                 f"A batch of {batch} at {format_size(size)} in {dtype} does not run ({summarise(error)}). "
@@ -92,10 +99,11 @@ def bench(
     print("\nMedians, with quartiles in brackets. Memory is the peak beyond the weights.")
 
 
-def _device(name: str | None) -> torch.device:
+def _device(name: str | None, engine: str) -> torch.device:
     known = ["cpu", *["cuda"] * torch.cuda.is_available()]
     indexed = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return torch.device(check_choice("On this machine, --device", name or known[-1], known + indexed))
+    default = known[-1] if engine in ("auto", "torch") else "cpu"
+    return torch.device(check_choice("On this machine, --device", name or default, known + indexed))
 
 
 def _models(
@@ -119,13 +127,14 @@ def _table(results: list[Measurement]) -> Table:
     figures = (
         Column(name, justify="right") for name in ("Batch", "Milliseconds", "Images/s", "Memory", "Ratio")
     )
-    table = Table("Task", "Model", *figures, box=box.HORIZONTALS, pad_edge=False, show_edge=False)
+    table = Table("Task", "Engine", "Model", *figures, box=box.HORIZONTALS, pad_edge=False, show_edge=False)
     for result in results:
         document = result.to_dict()
         for index, name in enumerate(result.seconds):
             row, is_compared = document[name], index == 1
             table.add_row(
                 "" if index else result.task,
+                "" if index else result.engine,
                 name,
                 str(result.batch),
                 "{median:.2f} ({low:.2f}-{high:.2f})".format(**row["milliseconds"]),

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+import branchify
 from branchify._utils import timing
 from branchify.bench.workloads import peak_bytes, settled, training_step
-from tests.support import SMALL, same_weights, small_net
+from tests.support import SIGNAL, SMALL, TwoHeads, UNet, same_weights, signal_net, small_net
 
 DEVICES = [
     "cpu",
@@ -41,3 +42,18 @@ def test_measuring_leaves_the_model_as_it_was(images):
     training_step(model, images)()
     assert not settled(model, SMALL).training
     assert model.training and same_weights(model, before)
+
+
+@pytest.mark.parametrize(
+    ("build", "size"), [(lambda: UNet(auxiliary=True), SMALL), (TwoHeads, SMALL), (signal_net, SIGNAL)]
+)
+def test_a_training_step_reaches_the_first_layer_of_any_network(build, size, monkeypatch):
+    firsts = []
+    monkeypatch.setattr(
+        torch.optim.SGD, "zero_grad", lambda self: firsts.append(self.param_groups[0]["params"][0])
+    )
+    source = build()
+    for model in (source, branchify.transform(source, n=2, input_size=size)):
+        training_step(model, torch.randn(2, *size))()
+    assert len(firsts) == 2 and all(weight.grad.any() for weight in firsts)
+    assert all(w.is_contiguous(memory_format=torch.channels_last) for w in firsts if w.ndim == 4)

@@ -8,7 +8,7 @@ from branchify.rewrite import latency
 from tests.support import SMALL, small_net
 
 FACTORY = "tests.support:small_net"
-QUICK = ("--seconds", 0, "--batch-size", 2)
+QUICK = ("--seconds", 0, "--batch-size", 2, "--engine", "torch")
 
 
 def test_json_holds_every_task_with_its_spread_and_memory(command):
@@ -36,9 +36,17 @@ def test_json_holds_every_task_with_its_spread_and_memory(command):
 def test_a_saved_ensemble_is_timed_as_it_is(command, tmp_path):
     branchify.save(branchify.transform(small_net(), n=2, input_size=SMALL), tmp_path / "m.safetensors")
     status, out, _ = command(
-        "bench", tmp_path / "m.safetensors", "--seconds", 0, "--batch-size", 1, "--no-train"
+        "bench",
+        tmp_path / "m.safetensors",
+        "--seconds",
+        0,
+        "--batch-size",
+        1,
+        "--no-train",
+        "--engine",
+        "onnxruntime",
     )
-    assert status == 0 and "at 3x32x32, float32, on" in out and "optimized" in out and "training" not in out
+    assert status == 0 and "at 3x32x32, float32, on" in out and "onnxruntime" in out and "training" not in out
     assert "Leave out --n" in command("bench", tmp_path / "m.safetensors", "--n", 2)[2]
 
 
@@ -54,6 +62,7 @@ def test_audit_gives_latency_widths_real_weights(command, monkeypatch):
     ("flags", "message"),
     [
         (("--device", "cuda:99"), "--device must be 'cpu'"),
+        (("--engine", "tensorrt"), "--engine must be"),
         (("--dtype", "int8"), "--dtype must be"),
         (("--batch-size", 0), "--batch-size must be"),
         (("--source", "resnet18"), "Leave out --source"),
