@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from branchify.cli.parsing import numbers
 from branchify.errors import BranchifyError
 from branchify.evaluation.early_exit import early_exit as fit_early_exit
 from branchify.evaluation.validation_data import validation_data
-from branchify.inference.export import check_destination
+from branchify.inference.export import check_destination, int8_change_of
 from branchify.inference.export import export as export_model
 from branchify.inference.interface import input_size_of
 from branchify.models.spec import build_for_counting
@@ -32,8 +33,12 @@ def export(
     early_exit: Annotated[
         bool, typer.Option("--early-exit", help="Run later branches only on inputs in doubt. Needs --data.")
     ] = False,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantize, and report the change in accuracy. Needs --data.")
+    ] = False,
     data: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Labelled images whose val split fits the early exit.")
+        str | None,
+        typer.Option(metavar="DIR", help="Labelled images whose val split fits --early-exit or --int8."),
     ] = None,
     max_drop: Annotated[float, typer.Option(help="The accuracy that early exit may lose.")] = 0.002,
     input_size: Annotated[
@@ -44,26 +49,34 @@ def export(
 ) -> None:
     """Write a model for ONNX Runtime or torch.export, with any batch size, and check the file."""
     size = numbers("--input-size", input_size, "3,224,224")
-    _check_early_exit_flags(early_exit, data, calibrated, members)
+    if int8:
+        _check_int8_flags(data, early_exit or calibrated)
+    else:
+        _check_early_exit_flags(early_exit, data, calibrated, members)
     file = _predictor_file(run) if calibrated else model_file_of(run)
     out = check_destination(out)
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
         network = load(file, source)
-        if data:
+        if data and early_exit:
             network = fit_early_exit(network, validation_data(network, data).batches(), max_drop)
         shape = size or input_size_of(network)
-        error = export_model(network, out, members=members, input_size=shape)
+        batches = validation_data(network, data).batches(shuffled=True) if data and int8 else None
+        error = export_model(network, out, members=members, input_size=shape, int8=batches)
+    change = int8_change_of(out) if int8 else None
     fitted = network.fitted if isinstance(network, EarlyExit) else None
     if as_json:
-        document = {"model": str(file), "out": str(out), "input_size": shape, "error": error}
+        document: dict[str, Any] = {"model": str(file), "out": str(out), "input_size": shape, "error": error}
+        document |= {"int8": asdict(change)} if change else {}
         print(json.dumps(document | ({"early_exit": fitted} if fitted else {}), indent=2))
     else:
         print(f"Wrote {out} for inputs of {format_size(shape)}.")
-        print(f"At batches of 1 and 3 it matches its model within {error:.1e} of the largest output.")
+        print(
+            change or f"At batches of 1 and 3 it matches its model within {error:.1e} of the largest output."
+        )
         if fitted:
             _print_early_exit(fitted)
-    if not (calibrated or early_exit) and RunFiles(run).predictor_file.exists():
+    if not (calibrated or early_exit or int8) and RunFiles(run).predictor_file.exists():
         print(
             "This file gives logits. For the run's calibrated predictor (label, probs, confidence, accept, "
             "label_set, novelty), add --calibrated.",
@@ -78,6 +91,16 @@ def _predictor_file(run: Path) -> Path:
             "Make one with branchify calibrate, or name a saved predictor and leave the flag out."
         )
     return file
+
+
+def _check_int8_flags(data: str | None, has_thresholds: bool) -> None:
+    if not data:
+        raise BranchifyError("--int8 needs --data: its images set the ranges, and measure the change.")
+    if has_thresholds:
+        raise BranchifyError(
+            "Thresholds that were fitted in floating point would not hold with --int8. "
+            "Use it without --calibrated and --early-exit."
+        )
 
 
 def _check_early_exit_flags(early_exit: bool, data: str | None, calibrated: bool, members: bool) -> None:

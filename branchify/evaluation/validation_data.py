@@ -25,8 +25,10 @@ class ValidationData:
     images: Images
     preprocessing: Preprocessing
 
-    def batches(self, size: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
-        indices = torch.arange(len(self.images)).split(check_count("batch_size", size, MAX_BATCH))
+    def batches(self, size: int = 64, shuffled: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        count, generator = len(self.images), torch.Generator().manual_seed(0)
+        order = torch.randperm(count, generator=generator) if shuffled else torch.arange(count)
+        indices = order.split(check_count("batch_size", size, MAX_BATCH))
         for pixels, labels in self.images.batches(indices):
             yield self.preprocessing.normalise(pixels), labels
 

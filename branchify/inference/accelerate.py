@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
 from statistics import median
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from branchify.inference.onnx_engines import OnnxRuntime, OpenVino
 from branchify.inference.torch_engine import torch_engine
 from branchify.nn.norms import batch_norms
 
+T = TypeVar("T")
 Engine = Literal["auto", "torch", "onnxruntime", "openvino"]
 ENGINES = get_args(Engine)
 
@@ -34,6 +35,7 @@ class Settings:
     engine: str = "auto"
     dtype: torch.dtype | None = None
     compile: bool = False
+    quantize: Callable[[bytes], bytes] | None = None  # from an ONNX graph to one in INT8
 
 
 class Accelerated:
@@ -78,17 +80,25 @@ def accelerate(module: nn.Module, example: Tensors, settings: Settings) -> Accel
         program = capture(_cast_module(private_copy(reference.module), dtype), given)
         reference.cover(program)
         graph = cache(lambda: onnx_graph.to_onnx(program).SerializeToString())
+        tolerance = max(TOLERANCES[dtype], TOLERANCES[weight.dtype], _TF32_TOLERANCE * given[0].is_cuda)
+        if settings.quantize:
+            # Only the floating-point graph can be held to a tolerance. The caller measures the other.
+            checked = _started("onnxruntime", lambda: OnnxRuntime(graph()))
+            reference.check(partial(_run_in, dtype, checked), tolerance, "graph to quantize")
+            graph = cache(partial(settings.quantize, graph()))
         builders: dict[str, Callable[[], Runner]] = {
             "onnxruntime": lambda: OnnxRuntime(graph()),
             "openvino": lambda: OpenVino(graph(), len(given[0])),
             "torch": lambda: torch_engine(program, given, settings.compile),
         }
-        tolerance = max(TOLERANCES[dtype], TOLERANCES[weight.dtype], _TF32_TOLERANCE * given[0].is_cuda)
         runners, errors = {}, {}
         for name in engines:
             try:
                 run = _started(name, builders[name])
-                reference.check(partial(_run_in, dtype, run), tolerance, f"module optimized for {name}")
+                if settings.quantize:
+                    _started(name, partial(run, *given))
+                else:
+                    reference.check(partial(_run_in, dtype, run), tolerance, f"module optimized for {name}")
                 runners[name] = run
             except BranchifyError as error:
                 errors[name] = error
@@ -111,6 +121,14 @@ def _engines_to_try(
         "a model of more than 2 GB": not onnx_graph.fits_in_onnx(module),
     }
     obstacle = next((what for what, applies in needs_torch.items() if applies), None)
+    if settings.quantize:
+        if engine == "torch" or obstacle:
+            raise BranchifyError(
+                f"int8 runs in ONNX Runtime or OpenVINO, and not with {obstacle or 'torch'}. Leave one out."
+            )
+        onnx_graph.require_onnx("int8")
+        if engine == "auto":
+            return installed_onnx_engines()
     if engine == "torch" or (engine == "auto" and obstacle):
         return ["torch"]
     if obstacle:
@@ -128,7 +146,7 @@ def installed_onnx_engines() -> list[str]:
     return [name for name in ("onnxruntime", "openvino") if find_spec(name)]
 
 
-def _started(name: str, build: Callable[[], Runner]) -> Runner:
+def _started(name: str, build: Callable[[], T]) -> T:
     try:
         return build()
     except BranchifyError:

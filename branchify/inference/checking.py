@@ -26,7 +26,7 @@ class Reference:
     """A module in eval mode, with its outputs for the example and for batches of other sizes."""
 
     def __init__(self, module: nn.Module, example: Tensors) -> None:
-        _require_batches(example)
+        require_batches(example)
         self.module, self._example = module, example
         self._cases: list[tuple[Tensors, Tensors]] = []
         self.structure = Structure(self._add_case(example))
@@ -99,7 +99,7 @@ class Reference:
         return torch.stack(results)
 
 
-def _require_batches(example: Tensors) -> None:
+def require_batches(example: Tensors) -> None:
     for x in example:
         if not isinstance(x, Tensor) or not x.ndim or not x.numel():
             found = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__

@@ -4,7 +4,7 @@ import io
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from branchify._utils.introspect import private_copy
 from branchify.errors import BranchifyError, summarise
 from branchify.inference.capture import capture, ordinary_modes, quietly
 from branchify.inference.checking import TOLERANCES, Reference, Runner
+from branchify.inference.int8 import Int8Change, Quantizer
 from branchify.inference.interface import (
     Served,
     has_members,
@@ -29,9 +30,11 @@ from branchify.inference.onnx_engines import OnnxRuntime
 from branchify.inference.onnx_graph import fits_in_onnx, require_onnx, to_onnx
 from branchify.inference.optimized import unoptimized
 from branchify.inference.staged import exits_early
+from branchify.nn.batches import Batches
 from branchify.nn.info import ModelInfo
 
 INFO_KEY = "branchify.info"
+INT8_KEY = "int8"
 
 
 def export(
@@ -40,6 +43,7 @@ def export(
     *,
     members: bool = False,
     input_size: Sequence[int] | None = None,
+    int8: Batches | None = None,
 ) -> float:
     """Write a model in eval mode and float32, for batches of any size. A file at `path` is replaced.
 
@@ -48,9 +52,11 @@ def export(
         path: Ends in .onnx, which needs the onnx extra, or in .pt2 for `torch.export.load`.
         members: Add each branch's or member's outputs, with a leading axis of N, after the model's own.
         input_size: One input's shape, such as (3, 224, 224). Defaults to what the model was made for.
+        int8: Batches to quantize an .onnx file with, as for `optimize`. The change in the predictions is
+            written to the file's metadata, under `int8`.
 
     Returns:
-        The file's largest error at batches of 1 and 3, as a share of the largest output.
+        The file's largest error, as a share of the largest output: at batches of 1 and 3, or on `int8`.
 
     Raises:
         BranchifyError: The model cannot be exported, or the file's outputs differ. Nothing is written then.
@@ -64,6 +70,9 @@ def export(
     if is_onnx and not fits_in_onnx(source):
         raise BranchifyError("The model's weights exceed the 2 GB of one ONNX file. Export it as .pt2.")
     size = input_size_of(source) if input_size is None else check_input_size(input_size)
+    if int8 is not None and not is_onnx:
+        raise BranchifyError("int8 needs a file that ends in .onnx.")
+    quantizer = None if int8 is None else Quantizer(source, int8, size)
     metadata = metadata_of(source, size)
     with ordinary_modes(torch.device("cpu")):
         served = Served(private_copy(source, "cpu").float(), members)
@@ -80,6 +89,8 @@ def export(
                 "Try the other format, or replace that operation."
             ) from error
         gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
+        if quantizer:
+            content, gap = _in_int8(content, quantizer, reference)
     write_atomically(file, content)
     return gap
 
@@ -98,7 +109,7 @@ def metadata_of(model: nn.Module, size: InputSize) -> dict[str, str]:
     info = ModelInfo.of(model)
     preprocessing = info.preprocessing and replace(info.preprocessing, input_size=size)
     record = info.with_changes(input_size=size, preprocessing=preprocessing).to_dict()
-    entries = {name: record[name] for name in ("class_names", "preprocessing") if name in record}
+    entries = {name: record[name] for name in ("class_names", "preprocessing", "task") if name in record}
     return {name: json.dumps(value, default=str) for name, value in (entries | {INFO_KEY: record}).items()}
 
 
@@ -116,6 +127,23 @@ def _as_onnx(
         graph = to_onnx(program, ["images"], names, metadata)
     content = graph.SerializeToString()
     return content, OnnxRuntime(content)
+
+
+def _in_int8(content: bytes, quantizer: Quantizer, reference: Reference) -> tuple[bytes, float]:
+    import onnx
+
+    quantized = quantizer.quantized(content)
+    run, graph = OnnxRuntime(quantized), onnx.load_from_string(quantized)
+    change = quantizer.change(lambda inputs: reference.structure.fill(run(inputs)))
+    graph.metadata_props.add(key=INT8_KEY, value=json.dumps(asdict(change)))
+    return graph.SerializeToString(), change.error
+
+
+def int8_change_of(file: Path) -> Int8Change:
+    import onnx
+
+    metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}
+    return Int8Change(**json.loads(metadata[INT8_KEY]))
 
 
 def _names(output: Any, with_members: bool) -> list[str]:

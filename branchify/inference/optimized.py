@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from branchify._utils.introspect import format_size, unwrap
 from branchify.errors import BranchifyError
 from branchify.inference.accelerate import Accelerated
+from branchify.inference.int8 import Int8Change
 from branchify.inference.staged import AcceleratedStages
 from branchify.nn.outputs import map_outputs
 
@@ -27,6 +28,7 @@ class Optimized(nn.Module):
         self._dtype = dtype
         self.engine = run.engine
         self.milliseconds = run.milliseconds  # of each engine on the example, if several were timed
+        self.int8: Int8Change | None = None
         self.eval()
 
     def forward(self, x: Tensor, members: bool = False) -> Any:
@@ -51,7 +53,9 @@ class Optimized(nn.Module):
     def extra_repr(self) -> str:
         timed = [f"{name}: {milliseconds:.3g} ms" for name, milliseconds in self.milliseconds.items()]
         refused = [f"{name}: {reason}" for name, reason in self._run.refusals.items()]
-        return "\n".join([f"engine={self.engine!r}", *timed, *refused])
+        return "\n".join(
+            [f"engine={self.engine!r}", *timed, *refused, *([str(self.int8)] if self.int8 else [])]
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         converted = fn(self._like.to(self._dtype))

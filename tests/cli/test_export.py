@@ -32,3 +32,13 @@ def test_bad_paths_are_one_line(command, ensemble, tmp_path):
     for run, out, message in ((tmp_path / "none", "m.onnx", "does not exist"), (saved, saved, "must end in")):
         status, _, err = command("export", run, "--out", out)
         assert status == 2 and message in err and err.count("\n") == 1
+
+
+def test_int8_is_scored_on_the_runs_validation_images(command, tmp_path):
+    train(data := make_folder(tmp_path / "data", 8), tmp_path / "run", epochs=1)
+    line = ("export", tmp_path / "run", "--out", tmp_path / "m.onnx", "--int8")
+    assert "needs --data" in command(*line)[2]
+    status, out, _ = command(*line, "--data", data, "--json")
+    document = json.loads(out)
+    assert status == 0 and 0 < document["error"] == document["int8"]["error"]
+    assert document["int8"]["accuracy"] is not None
