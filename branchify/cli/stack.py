@@ -12,7 +12,9 @@ import typer
 from branchify.cli.parsing import DATA_HELP, MODEL_HELP, fractions, numbers, option
 from branchify.training.stack_files import StackOptions, stack_files
 
-_choice, _files, _images = (partial(option, panel) for panel in ("Choosing", "Files", "Images"))
+_choice, _student, _files, _images = (
+    partial(option, panel) for panel in ("Choosing", "Distilling", "Files", "Images")
+)
 _OWN = "the model's"
 
 
@@ -31,10 +33,22 @@ def stack(
     by: Annotated[str, _choice("What best means: accuracy or nll.", "accuracy")] = "accuracy",
     budget: Annotated[int, _choice("The most members of stack-budget.", "4")] = 4,
     losses: Annotated[str | None, _choice("recorded, training or validation.", "recorded if present")] = None,
+    distil: Annotated[
+        int | None, _student("Train one model to predict as the stack.", "no", metavar="EPOCHS")
+    ] = None,
+    unlabelled: Annotated[Path | None, _student("More images to distil on.", "none", metavar="DIR")] = None,
+    n: Annotated[int | None, _student("Give that model so many branches.", "none", "--n", "-n")] = None,
     ema: Annotated[bool | None, _files("EMA or raw weights.", "EMA if present")] = None,
     key: Annotated[str | None, _files("Where the weights are in each file.", "found")] = None,
     num_classes: Annotated[int | None, _files("Build MODEL with so many classes.", "the files'")] = None,
     source: Annotated[str | None, _files("package.module:factory, for a run's own layers.", "none")] = None,
+    task: Annotated[
+        str | None, _images("multiclass, multilabel or regression.", "by model or labels")
+    ] = None,
+    label_columns: Annotated[
+        list[str] | None,
+        _images("A CSV's column of labels. Repeat it for several.", "found", "--label-column"),
+    ] = None,
     input_size: Annotated[str | None, _images("Images are scaled to it.", _OWN, metavar="C,H,W")] = None,
     mean: Annotated[str | None, _images("Of pixels from 0 to 1.", _OWN, metavar="R,G,B")] = None,
     std: Annotated[str | None, _images("Of pixels from 0 to 1.", _OWN, metavar="R,G,B")] = None,

@@ -14,7 +14,7 @@ from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import MeanHead
 from branchify.nn.outputs import main_output, with_batch_axis
 from branchify.nn.predictor import Decision, Predictor
-from branchify.nn.stack import Stack, mix
+from branchify.nn.stack import Stack
 from branchify.nn.task import Task, TaskKind
 from branchify.serialization.onnx_files import OnnxModel
 
@@ -127,7 +127,7 @@ def _members_and_output(network: nn.Module, inputs: Tensor) -> tuple[Tensor, Ten
         return main_output(members), main_output(network.combine(members, len(inputs)))
     if isinstance(network, Stack):
         members = network(inputs, members=True)
-        return main_output(members), mix(members, network.weights)
+        return main_output(members), main_output(network.combine(members))
     if isinstance(network, OnnxModel):
         outputs = network.all_outputs(inputs)
         return outputs.get("members", main_output(outputs)), main_output(outputs)

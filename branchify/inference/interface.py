@@ -11,7 +11,7 @@ from branchify._utils.introspect import default_input_size
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.info import ModelInfo
-from branchify.nn.stack import Stack, mix
+from branchify.nn.stack import Stack
 
 Tensors = tuple[Tensor, ...]
 _PLAIN_VALUES = (type(None), bool, int, float, str)
@@ -46,7 +46,7 @@ class Served(nn.Module):
             return output if has_members(self.model) else _logits_alone(output)
         members = self.model(images, members=True)
         if isinstance(self.model, Stack):
-            return mix(members, self.model.weights), members
+            return self.model.combine(members), members
         assert isinstance(self.model, Ensemble)
         return self.model.combine(members, images.shape[0]), members
 

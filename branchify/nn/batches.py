@@ -51,17 +51,6 @@ def forward(model: nn.Module, inputs: Tensor) -> Tensor:
     return with_batch_axis(main_output(output), len(inputs))
 
 
-def predict(model: nn.Module, data: Batches) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and labels, on the CPU."""
-    pairs = [(forward(model, inputs_of(b)).float().log_softmax(-1).cpu(), labels_of(b)) for b in data]
-    if not pairs:
-        raise _no_batches()
-    log_probs, labels = (torch.cat(parts) for parts in zip(*pairs, strict=True))
-    if log_probs.ndim != 2:
-        raise BranchifyError(f"The model must give (batch, classes) logits; got {tuple(log_probs.shape)}.")
-    return log_probs, class_indices(labels, *log_probs.shape)
-
-
 def class_indices(labels: Tensor, count: int, classes: int) -> Tensor:
     """As (count,) integers. A column, and whole numbers held as floats, are how one logit is labelled."""
     flat = labels.reshape(-1)

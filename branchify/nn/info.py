@@ -115,10 +115,9 @@ def task_of(model: nn.Module, inputs: Tensor) -> Task:
     like = first_weight(model)
     with torch.inference_mode(False), torch.enable_grad():
         # A compiled or foreign engine cannot be copied, and has no mode to set.
-        probe = (
-            private_copy(model).eval() if any(m.training for m in model.modules()) and like.numel() else model
-        )
+        needs_copy = any(m.training for m in model.modules()) or like.is_inference()
+        probe = private_copy(model).eval() if needs_copy and like.numel() else model
         sample = inputs[:2].detach().to(like.device, copy=True)
         if sample.is_floating_point():
-            sample = sample.to(like.dtype).requires_grad_()
+            sample = sample.to(like.dtype).requires_grad_().clone()  # a model may change its input in place
         return Task().seen_in(with_batch_axis(main_output(probe(sample)), len(sample)))

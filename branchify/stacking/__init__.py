@@ -6,6 +6,7 @@ from branchify.stacking.collect import Collector, cyclic
 from branchify.stacking.combine import average, stack
 from branchify.stacking.compare import compare
 from branchify.stacking.comparison import Candidate, Comparison
+from branchify.stacking.distilling import distil
 from branchify.stacking.outputs import Outputs, run
 from branchify.stacking.reading import recorded_losses
 from branchify.stacking.weighting import weights
@@ -19,6 +20,7 @@ __all__ = [
     "average",
     "compare",
     "cyclic",
+    "distil",
     "recorded_losses",
     "refresh_norms",
     "run",

@@ -14,15 +14,17 @@ from branchify.nn.batches import Batches
 from branchify.nn.info import ModelInfo
 from branchify.nn.norms import refresh_norms
 from branchify.nn.stack import Stack
-from branchify.stacking.checkpoints import Checkpoint, Checkpoints, put
+from branchify.nn.task import Task, TaskKind
+from branchify.stacking.checkpoints import Checkpoint, Checkpoints, is_continuous, put
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.matching import State, slots
+from branchify.stacking.tasks import task_without_data
 from branchify.stacking.weighting import Numbers, normalised
 
 Shares = dict[Path, float]
 
 # The mean of two unrelated weight matrices keeps 0.71 of their norm.
-_LEAST_NORM_KEPT = 0.8
+LEAST_NORM_KEPT = 0.8
 
 
 def stack(
@@ -30,6 +32,7 @@ def stack(
     paths: Paths,
     weights: Numbers | None = None,
     *,
+    task: TaskKind | None = None,
     ema: bool | None = None,
     key: str | None = None,
 ) -> Stack:
@@ -39,11 +42,25 @@ def stack(
         model: The architecture, dtype and device. Its weights are not used, and it is not changed.
         paths: Files, or their folder. Copies of one checkpoint count once.
         weights: One for each file; they are scaled to sum to 1. By default they are equal.
+        task: "multilabel" mixes each tag's probability and gives log-odds; "regression" mixes the numbers. By
+            default it is what the model records, else one class for each input or pixel.
         ema: Whether to take a file's EMA weights or its raw ones. By default EMA if present, with a notice.
         key: Where the weights are, if a file has several sets, such as "student".
     """
     checkpoints = Checkpoints(model, ema, key)
-    return build_stack(checkpoints, _shares(checkpoints, paths, weights))
+    result = build_stack(checkpoints, shares_of(checkpoints, paths, weights), None)
+    shown = task_without_data(result.members[0], task)
+    if shown is None and task is not None:
+        shown = Task(task)
+    if shown is not None:
+        result.settle(shown)
+    if task is None and shown == Task("multilabel") and ModelInfo.of(checkpoints.model).task is None:
+        warnings.warn(
+            "The model has one output, which is mixed as the logit of a yes or no. "
+            "Pass task='regression' if it is a number, or task='multilabel' to confirm.",
+            stacklevel=2,
+        )
+    return result
 
 
 def average(
@@ -61,8 +78,8 @@ def average(
     The other arguments are those of `stack`.
     """
     checkpoints = Checkpoints(model, ema, key)
-    result, norm_kept = build_average(checkpoints, _shares(checkpoints, paths, weights), refresh)
-    if norm_kept < _LEAST_NORM_KEPT:
+    result, norm_kept = build_average(checkpoints, shares_of(checkpoints, paths, weights), refresh)
+    if norm_kept < LEAST_NORM_KEPT:
         warnings.warn(
             "These checkpoints lie far apart, so their average may be worse than its members. "
             "Check it with stacking.compare, or use stacking.stack.",
@@ -71,7 +88,7 @@ def average(
     return result
 
 
-def _shares(checkpoints: Checkpoints, paths: Paths, weights: Numbers | None) -> Shares:
+def shares_of(checkpoints: Checkpoints, paths: Paths, weights: Numbers | None) -> Shares:
     files = list_files(paths)
     values = [1.0] * len(files) if weights is None else normalised(weights).tolist()
     if len(values) != len(files):
@@ -89,25 +106,26 @@ def _weighted(checkpoints: Checkpoints, shares: Shares) -> Iterator[tuple[Checkp
     return ((checkpoint, shares[checkpoint.path]) for checkpoint in checkpoints.distinct(shares))
 
 
-def build_stack(checkpoints: Checkpoints, shares: Shares) -> Stack:
+def build_stack(checkpoints: Checkpoints, shares: Shares, task: Task | None) -> Stack:
     members = {put(checkpoints.blank(), c.state): share for c, share in _weighted(checkpoints, shares)}
     like = first_weight(checkpoints.model)
     weights = normalised(list(members.values())).to(
         like.device, torch.promote_types(like.dtype, torch.float32)
     )
-    return ModelInfo.of(checkpoints.model).attach_to(Stack(members, weights).eval())
+    result = ModelInfo.of(checkpoints.model).attach_to(Stack(members, weights).eval())
+    if task is not None:
+        result.settle(task)
+    return result
 
 
 def build_average(
     checkpoints: Checkpoints, shares: Shares, refresh: Batches | None
 ) -> tuple[nn.Module, float]:
     """Also the share of the members' norm that the mean of their weight matrices keeps."""
-    model = checkpoints.blank()
+    model = checkpoints.load(next(iter(shares))) if checkpoints.is_lazy else checkpoints.blank()
     # For a float32 model these are its own tensors, so the sum takes no further memory.
     totals = {
-        name: slot.to(torch.promote_types(slot.dtype, torch.float32)).zero_()
-        if slot.is_floating_point()
-        else slot
+        name: slot.to(torch.promote_types(slot.dtype, torch.float32)).zero_() if is_continuous(slot) else slot
         for name, slot in slots(model).items()
     }
     matrices = [name for name, weight in model.named_parameters() if weight.ndim > 1 and name in totals]
@@ -116,8 +134,8 @@ def build_average(
         _add(totals, checkpoint.state, share)
         total_share += share
         members_norm += share * hypot(*(checkpoint.norms.get(name, 0) for name in matrices))
-    norm = hypot(*(float(totals[name].float().norm()) for name in matrices))
-    put(model, {name: t.div_(total_share) if t.is_floating_point() else t for name, t in totals.items()})
+    norm = hypot(*(float(torch.linalg.vector_norm(totals[name])) for name in matrices))
+    put(model, {name: t.div_(total_share) if is_continuous(t) else t for name, t in totals.items()})
     if refresh is not None:
         refresh_norms(model, refresh)
     return model, norm / members_norm if members_norm else 1.0
@@ -126,7 +144,7 @@ def build_average(
 def _add(totals: State, state: State, share: float) -> None:
     """Whole numbers, such as a count of batches, are those of the last checkpoint."""
     for name, total in totals.items():
-        if total.is_floating_point():
+        if is_continuous(total):
             total.add_(state[name].to(total.device), alpha=share)
         else:
             total.copy_(state[name])

@@ -8,8 +8,11 @@ from torch import nn
 
 from branchify.errors import BranchifyError
 from branchify.nn.batches import Batches
+from branchify.nn.info import ModelInfo
+from branchify.nn.task import Task
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import build_average, build_stack
+from branchify.stacking.scores import Scores
 from branchify.stacking.weighting import RULE_BY_LABEL
 
 NAMES = (
@@ -18,22 +21,12 @@ NAMES = (
     *(f"average-{rule}{norms}" for norms in ("", "-refreshed") for rule in ("equal", "temperature")),
     "average-greedy",
 )
+TITLES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "dice": "Dice", "rmse": "RMSE"}
 
 
 def check_name(name: str) -> None:
     if name not in NAMES:
         raise BranchifyError(f"No candidate is called {name!r}. Choose from {', '.join(NAMES)}.")
-
-
-@dataclass(frozen=True)
-class Scores:
-    accuracy: float
-    nll: float
-    ece: float
-
-    def rank(self, by: str) -> tuple[float, float]:
-        """Lower is better."""
-        return (-self.accuracy, self.nll) if by == "accuracy" else (self.nll, -self.accuracy)
 
 
 @dataclass(frozen=True)
@@ -68,6 +61,7 @@ class Comparison:
     scored_on: int
     _checkpoints: Checkpoints = field(compare=False)
     _train: Batches | None = field(compare=False)
+    _task: Task | None = None
 
     @property
     def best(self) -> Candidate:
@@ -91,14 +85,15 @@ class Comparison:
         chosen = self[name]
         shares = {path: weight for path, weight in zip(self.paths, chosen.weights, strict=True) if weight}
         if chosen.cost > 1:
-            return build_stack(self._checkpoints, shares)
-        return build_average(self._checkpoints, shares, self._train if chosen.refreshed else None)[0]
+            return build_stack(self._checkpoints, shares, self._task)
+        model, _ = build_average(self._checkpoints, shares, self._train if chosen.refreshed else None)
+        return ModelInfo.of(model).with_changes(task=self._task).attach_to(model)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "checkpoints": list(map(str, self.paths)),
             **{name: getattr(self, name) for name in ("by", "losses", "tau", "fitted_on", "scored_on")},
-            "candidates": [{"name": c.name, "cost": c.cost} | asdict(c) for c in self.candidates],
+            "candidates": [_row(candidate) for candidate in self.candidates],
             "best": self.best.name,
             "best_1x": self.best_1x.name,
         }
@@ -109,10 +104,16 @@ class Comparison:
             f"{len(self.paths)} checkpoints, fitted on {self.fitted_on:,} samples and scored on "
             f"{self.scored_on:,} others. Rules use {self.losses} losses; tau is {self.tau:.3g}.",
             "",
-            f"{'':28}{'Members':>8}{'Cost':>6}{'Accuracy':>10}{'NLL':>8}{'ECE':>8}",
+            f"{'':28}{'Members':>8}{'Cost':>6}"
+            + "".join(f"{TITLES[name]:>10}" for name in self.best.measured()),
         ]
         for c in self.candidates:
             mark = ", ".join(text for text, marked in marks.items() if marked is c)
-            numbers = f"{c.members:8}{c.cost:5}x{c.accuracy:10.4f}{c.nll:8.4f}{c.ece:8.4f}"
+            numbers = f"{c.members:8}{c.cost:5}x" + "".join(f" {v:9.4f}" for v in c.measured().values())
             lines.append(f"{c.name:28}{numbers}  {mark}".rstrip())
         return "\n".join(lines)
+
+
+def _row(candidate: Candidate) -> dict[str, Any]:
+    known = {name: value for name, value in asdict(candidate).items() if value is not None}
+    return {"name": candidate.name, "cost": candidate.cost} | known

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from branchify.errors import BranchifyError
 
@@ -19,10 +20,14 @@ _COUNTER = "num_batches_tracked"  # old checkpoints lack it
 _WRAPPERS = ({"_orig_mod"}, {"_orig_mod", "module"})
 
 
+class OtherArchitecture(BranchifyError):
+    """The file is sound, and its weights are not those of this model."""
+
+
 def slots(model: nn.Module) -> State:
     """The model's own tensors, a shared one under its first name only."""
     first = {tensor: name for name, tensor in reversed(_state(model).items())}
-    return {name: tensor.detach() for tensor, name in reversed(first.items())}
+    return {name: tensor if is_lazy(tensor) else tensor.detach() for tensor, name in reversed(first.items())}
 
 
 def _state(model: nn.Module) -> State:
@@ -46,8 +51,18 @@ class Matcher:
         """The file's tensor for each of the model's slots."""
         found = self.by_name(path, tensors)
         for name, tensor in found.items():
-            if tensor.shape != self.slots[name].shape:
+            if tensor is self.slots[name]:
+                continue  # a counter that the file lacks
+            if is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
                 raise BranchifyError(
+                    f"{path} has no values for {name}: it was saved from a lazy layer, the meta device or a "
+                    "nested tensor. Save it again from a model that has run, or leave it out."
+                )
+            if is_lazy(slot := self.slots[name]):
+                slot.materialize(tensor.shape)  # type: ignore[attr-defined]
+                self.slots[name] = slot.detach().zero_()
+            if tensor.shape != self.slots[name].shape:
+                raise OtherArchitecture(
                     f"{path} is of another architecture: its {name} is {tuple(tensor.shape)}, and the "
                     f"model's {tuple(self.slots[name].shape)}. Build the model as it was trained."
                 )
@@ -66,8 +81,8 @@ class Matcher:
                 return self.slots | sets[prefix]
         missing = self._missing(max(sets.values(), key=len, default={}))
         if len(missing) == 1:
-            raise BranchifyError(f"{path} lacks the key {missing[0]}. Build the model as it was trained.")
-        raise BranchifyError(
+            raise OtherArchitecture(f"{path} lacks the key {missing[0]}. Build the model as it was trained.")
+        raise OtherArchitecture(
             f"{path} lacks {len(missing)} of the model's keys, such as {missing[0]}. It may be of another "
             f"architecture: its own keys are like {next(iter(tensors), 'none')}."
         )
@@ -127,7 +142,7 @@ class Matcher:
             child = name.partition(".")[0]
             inside = child in self.children or (child.isdigit() and "0" in self.children)
             if key.startswith(prefix) and inside and name not in known and tensor.numel() > 1:
-                raise BranchifyError(
+                raise OtherArchitecture(
                     f"{path} is of another architecture: it has {name}, and the model has not. "
                     "Build the model as it was trained."
                 )

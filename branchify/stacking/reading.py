@@ -1,6 +1,7 @@
 """What a checkpoint file holds: its tensors, and the loss that was recorded with them."""
 
 import json
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import isfinite
@@ -10,6 +11,7 @@ from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from branchify.errors import BranchifyError, summarise
 from branchify.stacking.listing import Paths, list_files
@@ -19,6 +21,7 @@ SNAPSHOT_NOTE = "branchify.snapshot"
 FORMAT_VERSION = 1
 _LOSS_KEYS = ("train_loss", "loss", "val_loss")
 _DEEPEST = 8
+_BYTES_AT_A_TIME = 2**20
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,14 @@ class Contents:
     losses: dict[str, float]
 
 
-def read(path: Path) -> Contents:
-    """The tensors may be mapped from the file: copy what you keep."""
+def read(path: Path, verify: bool = True) -> Contents:
+    """The tensors may be mapped from the file: copy what you keep. `verify` reads every byte of it."""
     try:
-        return _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_pickle(path)
+        if path.suffix.lower() == ".safetensors":
+            return _read_safetensors(path)
+        if verify and zipfile.is_zipfile(path):
+            _verify_checksums(path)
+        return _read_pickle(path)
     except BranchifyError:
         raise
     except Exception as error:
@@ -40,6 +47,22 @@ def read(path: Path) -> Contents:
             f"{path} is cut short, or is not a checkpoint that can be read safely ({summarise(cause)}). "
             "Copy it again, save its state_dict alone with torch's defaults, or leave it out."
         ) from error
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch writes them, and does not check them when it loads."""
+    with zipfile.ZipFile(path) as archive:
+        # torch can be told to skip the checksums, and then writes zeros.
+        for entry in (entry for entry in archive.infolist() if entry.CRC):
+            try:
+                with archive.open(entry) as content:
+                    while content.read(_BYTES_AT_A_TIME):
+                        pass
+            except zipfile.BadZipFile as error:
+                raise BranchifyError(
+                    f"{path} is damaged: {entry.filename} does not match its checksum. "
+                    "Copy it again, or leave it out."
+                ) from error
 
 
 def _read_safetensors(path: Path) -> Contents:
@@ -64,7 +87,7 @@ def _read_pickle(path: Path) -> Contents:
 
 def _tensors(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor) and keys:
-        yield ".".join(keys), value.detach()
+        yield ".".join(keys), value if is_lazy(value) else value.detach()
     elif isinstance(value, Mapping | list | tuple) and len(keys) < _DEEPEST:
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _tensors(inner, (*keys, str(key)))

@@ -51,7 +51,10 @@ def unpickle(path: Path) -> Any:
     stand_ins = [(_stand_in(name, path), name) for name in names if name not in _NUMPY_NAMES]
     allowed = torch.serialization.get_safe_globals()
     # Leaving the context removes its entries, even those that the user had added before.
-    with torch.serialization.safe_globals([item for item in _NUMPY + stand_ins if item not in allowed]):
+    with (
+        torch.serialization.safe_globals([item for item in _NUMPY + stand_ins if item not in allowed]),
+        torch.sparse.check_sparse_tensor_invariants(),  # type: ignore[no-untyped-call]
+    ):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
 
 

@@ -84,8 +84,8 @@ def _plan_course(
     preset, recipe = choose_recipe(options, dataset, size, source.is_trained, earlier)
     if min(recipe.batch_size, len(samples)) < 2 * options.processes:
         raise BranchifyError("Each process needs two images a batch. Use a larger batch or fewer devices.")
-    if options.snapshots and (dataset.has_masks or dataset.task.kind != "multiclass"):
-        raise BranchifyError("Snapshots are stacked by one class for each image. Leave out --snapshots.")
+    if options.snapshots and task.kind == "regression":
+        raise BranchifyError("Snapshots are not taken of a model that learns numbers. Leave out --snapshots.")
     positions = options.snapshot_mid, options.snapshot_offset, options.snapshot_window
     cycles = plan_cycles(options.snapshots, recipe.steps(len(samples)), *positions)
     teacher = (

@@ -1,7 +1,8 @@
 """What `branchify stack` does: from checkpoint files and a folder of images to one saved model."""
 
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,24 @@ from torch import nn
 from branchify import stacking
 from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import MAX_BATCH, check_choice, check_count
+from branchify.data.labelled import LabelledData
+from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
+from branchify.nn.info import ModelInfo
+from branchify.nn.task import TaskKind
 from branchify.serialization.files import to_bytes
 from branchify.stacking.checkpoints import Checkpoints
-from branchify.stacking.comparison import check_name
+from branchify.stacking.compare import score_as_compared
+from branchify.stacking.comparison import Candidate, check_name
+from branchify.stacking.distilling import MAX_EPOCHS
 from branchify.stacking.listing import RESULT_NOTE, is_result, list_files, training_order
 from branchify.stacking.reading import common_loss, have_losses
-from branchify.stacking.weighting import RULE_BY_LABEL
+from branchify.stacking.weighting import RULE_BY_LABEL, Numbers
 from branchify.training import stack_inputs as inputs
 from branchify.training.run_folder import RunFolder
+from branchify.training.stack_distilling import check_branches, distilled, images_to_distil_on
+
+_DISTILLED = "distilled"
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,11 @@ class StackOptions:
     batch_size: int = 64
     class_order: str | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    task: TaskKind | None = None
+    label_columns: list[str] | None = None
+    distil: int | None = None  # epochs
+    unlabelled: Path | None = None
+    n: int | None = None  # the student's branches
 
 
 @dataclass(frozen=True)
@@ -48,9 +63,7 @@ class Stacked:
 
 def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
     """`spec` is a MODEL argument or a run's folder, which supplies whatever else is not given."""
-    check_name(options.pick)
-    check_count("--batch-size", options.batch_size, MAX_BATCH, least=2)
-    check_choice("--class-order", options.class_order or "timm", ("torchvision", "timm"))
+    _check(options)
     run = RunFolder(Path(spec)) if RunFolder(Path(spec)).settings_file.exists() else None
     if not paths and run is None:
         raise BranchifyError(
@@ -67,15 +80,37 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
         model = inputs.model_of_run(run, options.source)
     else:
         model = inputs.model_like(spec, files[0], options.num_classes, options.ema, options.key)
-    inputs.describe(model, options.preprocessing)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    check_branches(model, options.n)
     data = options.data or (inputs.data_of_run(run) if run else None)
-    result, stacked = _scored(model, files, data, options) if data else _unscored(model, files, options)
+    columns = options.label_columns or (run.read_settings().get("label_columns") if run else None)
+    dataset = inputs.open_data(model, data, options.task, columns) if data else None
+    inputs.describe(model, options.preprocessing, dataset)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    lessons = None
+    if options.distil is not None:
+        lessons = images_to_distil_on(dataset.splits.get("train", []) if dataset else [], options.unlabelled)
+    if dataset is None:
+        result, stacked = _unscored(model, files, lessons, options)
+    else:
+        result, stacked = _scored(model, files, dataset, lessons, options)
     if out is None:
         return Stacked(f"{stacked.text}\n\nNothing was saved. Pass --out FILE.", stacked.document)
     picked = stacked.document["picked"]
     write_atomically(out, to_bytes(result, notes={RESULT_NOTE: picked}))
     return Stacked(f"{stacked.text}\n\nSaved {picked} as {out}", stacked.document | {"out": str(out)})
+
+
+def _check(options: StackOptions) -> None:
+    check_name(options.pick)
+    check_count("--batch-size", options.batch_size, MAX_BATCH, least=2)
+    check_choice("--class-order", options.class_order or "timm", ("torchvision", "timm"))
+    if options.distil is None:
+        if options.unlabelled is not None or options.n is not None:
+            raise BranchifyError("--unlabelled and --n are options of distillation. Add --distil EPOCHS.")
+        return
+    check_count("--distil", options.distil, MAX_EPOCHS, least=0)
+    if options.pick != "best" and not options.pick.startswith("stack-"):
+        raise BranchifyError("--distil learns from a stack. Give --pick the name of one, or leave it out.")
 
 
 def _check_output(out: Path, given: list[Path], overwrite: bool) -> None:
@@ -90,21 +125,46 @@ def _check_output(out: Path, given: list[Path], overwrite: bool) -> None:
 
 
 def _scored(
-    model: nn.Module, files: list[Path], data: str, options: StackOptions
+    model: nn.Module,
+    files: list[Path],
+    dataset: LabelledData,
+    lessons: list[Sample] | None,
+    options: StackOptions,
 ) -> tuple[nn.Module, Stacked]:
-    batches = inputs.open_batches(model, data, options.batch_size, options.class_order)
+    batches = inputs.open_batches(model, dataset, options.batch_size, options.class_order)
     settings = {name: getattr(options, name) for name in ("losses", "budget", "by", "ema", "key")}
+    settings |= {"task": dataset.task.kind, "ignore_index": dataset.task.ignore_index}
     comparison = stacking.compare(model, files, **batches, **settings)  # type: ignore[arg-type]
+    if lessons is None:
+        result, picked = comparison.build(options.pick), comparison[options.pick].name
+    else:
+        teacher = comparison["stack-fitted" if options.pick == "best" else options.pick]
+        result = _distilled(model, comparison.paths, teacher.weights, lessons, options, dataset.task.kind)
+        task = replace(ModelInfo.of(result).task or dataset.task, ignore_index=dataset.task.ignore_index)
+        scores = score_as_compared(result, task, batches["val"], batches.get("test"))
+        row = Candidate(**vars(scores), name=_DISTILLED, weights=teacher.weights, averaged=True)
+        comparison, picked = replace(comparison, candidates=(*comparison.candidates, row)), _DISTILLED
     preprocessing = vars(model)["preprocessing"]
-    document = comparison.to_dict() | {
-        "picked": comparison[options.pick].name,
-        "preprocessing": preprocessing,
-    }
+    document = comparison.to_dict() | {"picked": picked, "preprocessing": preprocessing}
     shown = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in preprocessing.items())
-    return comparison.build(options.pick), Stacked(f"Images: {shown}.\n{comparison}", document)
+    return result, Stacked(f"Images: {shown}.\n{comparison}", document)
 
 
-def _unscored(model: nn.Module, files: list[Path], options: StackOptions) -> tuple[nn.Module, Stacked]:
+def _distilled(
+    model: nn.Module,
+    files: Sequence[Path],
+    weights: Numbers,
+    lessons: list[Sample],
+    options: StackOptions,
+    task: TaskKind | None,
+) -> nn.Module:
+    teaching = {"weights": weights, "task": task, "ema": options.ema, "key": options.key}
+    return distilled(model, files, lessons, options.batch_size, options.distil or 0, options.n, **teaching)
+
+
+def _unscored(
+    model: nn.Module, files: list[Path], lessons: list[Sample] | None, options: StackOptions
+) -> tuple[nn.Module, Stacked]:
     """Without data, only the paper's rules on recorded losses can be applied."""
     with warnings.catch_warnings(action="ignore"):
         recorded = {c.path: c.losses for c in Checkpoints(model, options.ema, options.key).distinct(files)}
@@ -119,12 +179,15 @@ def _unscored(model: nn.Module, files: list[Path], options: StackOptions) -> tup
         )
     losses = common_loss(files, found) if rule != "equal" or have_losses(found) else None
     weights = stacking.weights(losses or [0] * len(files), RULE_BY_LABEL[rule])
-    combine = stacking.stack if kind == "stack" else stacking.average
+    if lessons is not None:
+        result, name = _distilled(model, files, weights, lessons, options, options.task), _DISTILLED
+    elif kind == "stack":
+        result = stacking.stack(model, files, weights, task=options.task, ema=options.ema, key=options.key)
+    else:
+        result = stacking.average(model, files, weights, ema=options.ema, key=options.key)
     lines = [f"{'Loss':>8}{'Weight':>8}  Checkpoint"]
     for index, file in enumerate(files):
         lines.append(f"{f'{losses[index]:.4f}' if losses else '-':>8}{weights[index]:8.4f}  {file}")
     lines += ["", "Not scored. Pass --data to compare the ways to combine them."]
     document = {"checkpoints": list(map(str, files)), "weights": weights.tolist(), "picked": name}
-    return combine(model, files, weights, ema=options.ema, key=options.key), Stacked(
-        "\n".join(lines), document
-    )
+    return result, Stacked("\n".join(lines), document)

@@ -8,9 +8,9 @@ import torch
 import branchify
 from branchify.cli import main
 from tests.stacking.support import write
-from tests.training.support import FACTORY, make_folder, tiny_net
+from tests.training.support import FACTORY, make_folder, make_masks, tiny_net, tiny_unet
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*worse than its members")
+pytestmark = pytest.mark.filterwarnings("ignore:.*worse than its members", "ignore:.*constant guess")
 
 
 @pytest.fixture(scope="module")
@@ -72,12 +72,39 @@ def test_a_library_model_takes_its_classes_from_the_files(command, folder, tmp_p
 
 
 @pytest.mark.parametrize(
+    ("flags", "branches"), [("{0}/run", 3), ("{1} {0}/own --n 2 --input-size 3,16,16", 2)]
+)
+def test_a_distilled_model_is_saved_and_evaluate_confirms_its_row(flags, branches, command, folder, tmp_path):
+    out = tmp_path / "one.safetensors"
+    words = f"{flags} --data {{0}}/data --distil 1 --unlabelled {{0}}/data/val --out {out} --json"
+    status, text, _ = command("stack", *words.format(folder, FACTORY).split())
+    row, model = json.loads(text)["candidates"][-1], branchify.load(out)
+    assert (status, row["name"], row["cost"], len(model.branches)) == (0, "distilled", 1, branches)
+    assert branchify.evaluate(out, folder / "data").scores()["nll"] == pytest.approx(row["nll"], abs=1e-4)
+
+
+def test_masks_are_stacked_and_evaluate_confirms_the_table(command, tmp_path):
+    for seed, split in enumerate(("val", "test")):
+        make_masks(tmp_path / "data" / split, 4, seed)
+    files, out = write(tmp_path, [tiny_unet(), tiny_unet()]), tmp_path / "stack.safetensors"
+    flags = f"--data {tmp_path}/data --input-size 3,16,16 --pick stack-equal --out {out} --json"
+    row = json.loads(command("stack", "tests.training.support:tiny_unet", *files, *flags.split())[1])[
+        "candidates"
+    ][1]
+    scores = branchify.evaluate(out, tmp_path / "data", model=tiny_unet()).scores()
+    assert (row["nll"], row["dice"]) == pytest.approx((scores["nll"], scores["dice"]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ("resnet18", "Give a MODEL, and then its checkpoints"),
         ("test_resnet {0}/own", "another architecture"),
         ("{1} {0}/data", "has no checkpoints"),
         ("{1} {0}/own --pick stack-fitted", "Pass --data"),
+        ("{1} {0}/own --distil 1", "--unlabelled"),
+        ("{0}/run --n 2", "Add --distil"),
+        ("{0}/run --distil 1 --n 2", "keep their branches"),
         ("{0}/run --pick nothing", "No candidate"),
         ("{0}/run --out {0}/run/model.safetensors", "--overwrite"),
         ("{0}/run --out {0}/run/snapshots/step-0000012-min.safetensors --overwrite", "never changed"),

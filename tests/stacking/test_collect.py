@@ -153,6 +153,7 @@ def test_one_overflowed_loss_is_left_out_of_the_record(tmp_path):
     assert stacking.recorded_losses(tmp_path) == [1.5]
 
 
+@pytest.mark.zoo
 def test_the_snapshot_benchmark_at_toy_size(tmp_path, monkeypatch):
     for seed, split in enumerate(("train", "test")):
         make_folder(tmp_path / split, 8, seed=seed)

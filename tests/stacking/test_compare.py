@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from branchify import BranchifyError, stacking
+from branchify import BranchifyError, metrics, stacking
 from tests.stacking.support import batches, net, trained, write
 from tests.support import Apply
 
@@ -32,6 +32,7 @@ def test_every_row_is_what_its_module_scores(paths):
             logits = module(x)
         assert row.nll == pytest.approx(nn.functional.cross_entropy(logits, y).item(), abs=1e-5)
         assert row.accuracy == (logits.argmax(1) == y).sum() / len(y)
+        assert row.ece == pytest.approx(metrics.ece(logits.softmax(1), y), abs=1e-5)
         assert row.cost == len(getattr(module, "members", [module]))
     assert comparison.best.accuracy == max(row.accuracy for row in comparison.candidates)
     assert comparison.best_1x.cost == 1
@@ -54,10 +55,10 @@ def test_without_test_data_half_is_kept_back_and_a_generator_will_do(paths):
 
 def test_each_checkpoint_sees_each_batch_once(paths):
     model, calls = net(), []
-    model.register_forward_hook(lambda *_: calls.append(1))
+    model.register_forward_hook(lambda _, x, y: calls.append(len(y)))
     outputs = stacking.run(model, paths, batches())
     outputs.probs(outputs.fit_weights(2))
-    assert len(calls) == 4 * 4
+    assert calls.count(32) == 4 * 4
 
 
 def test_the_greedy_soup_leaves_out_a_stranger(tmp_path):
@@ -115,13 +116,12 @@ def test_a_file_that_changed_since_it_was_scored_is_not_built_from(paths):
         comparison.build("stack-equal")
 
 
-def test_logits_in_a_dict_are_found_and_a_tuple_is_refused(paths):
+def test_logits_are_found_in_a_dict_or_a_tuple(paths):
     def returning(wrap):
         return stacking.run(nn.Sequential(*net(), Apply(lambda _, x: wrap(x))), paths, batches()).log_probs
 
     assert torch.equal(returning(lambda x: {"logits": x}), returning(lambda x: x))
-    with pytest.raises(BranchifyError, match="returns a tuple"):
-        returning(lambda x: (x, x))
+    assert torch.equal(returning(lambda x: (x, -x)), returning(lambda x: x))
 
 
 def test_a_trainers_other_files_are_not_checkpoints(paths, tmp_path):

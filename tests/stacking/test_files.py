@@ -17,8 +17,9 @@ from timm.utils import CheckpointSaver, ModelEmaV3
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+import branchify
 from branchify import BranchifyError, stacking
-from tests.stacking.support import net, value_of, write
+from tests.stacking.support import batches, net, value_of, write
 
 
 class Options:
@@ -28,6 +29,20 @@ class Options:
 
 def prefixed(prefix):
     return lambda state: {prefix + name: tensor for name, tensor in state.items()}
+
+
+def converted(convert):
+    return lambda state: {name: convert(t) if t.is_floating_point() else t for name, t in state.items()}
+
+
+def saved_with(changes):
+    return lambda path: torch.save(net().state_dict() | changes, path)
+
+
+def with_a_flipped_bit(path):
+    torch.save(net(3).state_dict(), path)
+    threes = np.float32([3] * 32).tobytes()
+    path.write_bytes(path.read_bytes().replace(threes, b"\1" + threes[1:]))
 
 
 CLUTTER = {
@@ -48,6 +63,10 @@ SHAPES = {
     "extra keys": lambda state: {**state, "criterion.weight": torch.ones(3)},
     "half": lambda state: {name: t.half() if t.is_floating_point() else t for name, t in state.items()},
     "no counter": lambda state: {name: t for name, t in state.items() if t.is_floating_point()},
+    "float8": converted(lambda tensor: tensor.to(torch.float8_e5m2)),
+    "sparse": converted(torch.Tensor.to_sparse),
+    "sparse rows": converted(lambda tensor: tensor.to_sparse_csr() if tensor.ndim == 2 else tensor),
+    "quantized": converted(lambda tensor: torch.quantize_per_tensor(tensor, 0.25, 0, torch.qint8)),
     "cluttered": lambda state: {"model": state, **CLUTTER},
 }
 
@@ -60,7 +79,7 @@ def test_every_usual_shape_of_file_gives_the_same_average(shape, tmp_path):
 
 def test_wrappers_and_formats_may_be_mixed(tmp_path):
     torch.save(AveragedModel(net(1)).state_dict(), tmp_path / "1.pt")
-    torch.save(torch.compile(nn.DataParallel(net(2))).state_dict(), tmp_path / "2.PTH")
+    torch.save(torch.compile(nn.DataParallel(net(2)), backend="eager").state_dict(), tmp_path / "2.PTH")
     save_file(net(3).state_dict(), tmp_path / "3.safetensors")
     torch.save(net(6).state_dict(), tmp_path / "4.pt", _use_new_zipfile_serialization=False)
     for name in ("._1.pt", "log.txt"):
@@ -145,6 +164,13 @@ FAULTS = {
     ),
     "has NaN or infinity in 0.weight": lambda path: torch.save(net(nan).state_dict(), path),
     "holds no state dict": lambda path: torch.save(net(), path),
+    "is damaged: .* does not match its checksum": with_a_flipped_bit,
+    "has no values for 3.bias": saved_with({"3.bias": torch.empty(3, device="meta")}),
+    "holds 3.bias as torch.int8": saved_with({"3.bias": torch.tensor([-90, 3, 127], dtype=torch.int8)}),
+    "holds 3.bias as torch.complex64": saved_with({"3.bias": torch.ones(3) * 1j}),
+    "holds float8 weights with scales": saved_with(
+        {"3.weight": torch.ones(3, 8).to(torch.float8_e4m3fn), "3.weight_scale": torch.tensor(0.1)}
+    ),
     "does not exist": Path.unlink,
 }
 
@@ -155,6 +181,36 @@ def test_a_fault_names_the_file_and_the_cause(cause, tmp_path):
     FAULTS[cause](paths[1])
     with pytest.raises(BranchifyError, match=f"epoch1.pt {cause}"):
         stacking.stack(net(), paths)
+
+
+def test_a_file_saved_without_checksums_is_read(tmp_path, request):
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    torch.serialization.set_crc32_options(False)
+    assert value_of(stacking.average(net(), write(tmp_path, [net(1), net(2)]))) == 1.5
+
+
+@pytest.mark.filterwarnings("ignore:.*(far apart|worse than|constant guess)")
+def test_lazy_layers_take_their_shapes_from_the_files(tmp_path):
+    lazy = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.ReLU(), nn.LazyLinear(3))
+    model, x = net(), torch.randn(5, 4)
+    paths = write(tmp_path, [model])
+    torch.testing.assert_close(stacking.average(lazy, paths)(x), model(x))
+    torch.testing.assert_close(stacking.stack(lazy, paths)(x), model(x).log_softmax(1))
+    best = stacking.compare(lazy, paths, batches()).build()
+    branchify.save(best, tmp_path / "best.safetensors")
+    torch.testing.assert_close(branchify.load(tmp_path / "best.safetensors")(x), model(x))
+    assert lazy[0].has_uninitialized_params()
+    with pytest.raises(BranchifyError, match=r"epoch0\.pt"):
+        stacking.average(lazy, write(tmp_path, [lazy]))
+
+
+def test_complex_weights_are_averaged(tmp_path):
+    def layer(value):
+        return nn.ParameterDict({"weight": torch.full((2, 2), value)})
+
+    assert (
+        stacking.average(layer(0j), write(tmp_path, [layer(3 + 1j), layer(3 + 2j)]))["weight"] == 3 + 1.5j
+    ).all()
 
 
 def test_a_deeper_network_with_the_same_names_is_refused(tmp_path):

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import branchify
-from tests.support import small_net
+from tests.support import UNet, small_net
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 FACTORY = "tests.training.support:tiny_net"
@@ -19,6 +19,10 @@ def tiny_net(num_classes=3):
     return small_net(classes=num_classes, widths=(12, 24, 48))
 
 
+def tiny_unet():
+    return UNet(2, widths=(8, 16, 32), auxiliary=True)
+
+
 def make_folder(root, images, classes=COLOURS, seed=0):
     random = np.random.default_rng(seed)
     for name, colour in classes.items():
@@ -26,6 +30,20 @@ def make_folder(root, images, classes=COLOURS, seed=0):
         for index in range(images):
             pixels = random.normal(colour, 30, (16, 16, 3)).clip(0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(root / name / f"{index}.png")
+    return root
+
+
+def make_masks(root, images, seed=0):
+    """A bright square on noise."""
+    random = np.random.default_rng(seed)
+    for folder in ("images", "masks"):
+        (root / folder).mkdir(parents=True)
+    for index in range(images):
+        mask, (row, column) = np.zeros((16, 16), np.uint8), random.integers(0, 9, 2)
+        mask[row : row + 7, column : column + 7] = 1
+        pixels = random.normal(60 + 130 * mask[..., None], 15, (16, 16, 3)).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(root / f"images/{index}.png")
+        Image.fromarray(mask).save(root / f"masks/{index}.png")
     return root
 
 

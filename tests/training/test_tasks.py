@@ -12,7 +12,7 @@ import branchify
 from branchify import BranchifyError
 from branchify.nn.info import ModelInfo
 from tests.support import Apply, UNet
-from tests.training.support import COLOURS, FACTORY, make_folder, on_a_cpu, tiny_net, train
+from tests.training.support import COLOURS, FACTORY, make_folder, make_masks, on_a_cpu, tiny_net, train
 
 pytestmark = on_a_cpu
 
@@ -119,17 +119,7 @@ def test_a_trained_classifier_turns_to_numbers_without_a_step(tables, tmp_path):
 
 @pytest.fixture(scope="module")
 def masks(tmp_path_factory):
-    """A bright square on noise."""
-    root, random = tmp_path_factory.mktemp("masks"), np.random.default_rng(0)
-    for folder in ("images", "masks"):
-        (root / folder).mkdir()
-    for index in range(36):
-        mask, (row, column) = np.zeros((16, 16), np.uint8), random.integers(0, 9, 2)
-        mask[row : row + 7, column : column + 7] = 1
-        pixels = random.normal(60 + 130 * mask[..., None], 15, (16, 16, 3)).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).save(root / f"images/{index}.png")
-        Image.fromarray(mask).save(root / f"masks/{index}.png")
-    return root
+    return make_masks(tmp_path_factory.mktemp("masks"), 36)
 
 
 @pytest.mark.parametrize(("outputs", "auxiliary"), [(2, True), (1, False)])
@@ -154,7 +144,7 @@ def test_what_does_not_suit_the_task_is_refused(tables, masks, data, tmp_path):
         (numbers, {"balance": "weights"}, "no classes to balance"),
         (numbers, {"head": "linear"}, "leave out --head"),
         (tags, {"balance": "sampling"}, "Use --balance weights"),
-        (tags, {"snapshots": 2}, "Leave out --snapshots"),
+        (numbers, {"snapshots": 2}, "Leave out --snapshots"),
         (tags, {"model": nn.Sequential(tiny_net(2), nn.Softmax(1))}, "ends in a softmax"),
         (masks, {}, "answers for each image, and the data labels each pixel"),
         (masks, {"model": nn.Conv2d(3, 2, 2, 2)}, "masks of 16x16 for images of 32x32"),

@@ -1,0 +1,70 @@
+"""The loss of a mix of checkpoints, and the weights at which it is lowest."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from branchify.stacking.weighting import normalised, pruned
+
+_TOLERANCE = 1e-4
+_MOST_STEPS = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class MixedLoss(ABC):
+    values: Tensor  # (checkpoints, labels), in float64
+
+    def of_members(self, indices: list[int]) -> Self:
+        return replace(self, values=self.values[indices])
+
+    @abstractmethod
+    def at(self, weights: Tensor) -> float: ...
+
+    @abstractmethod
+    def best_weights(self) -> Tensor: ...
+
+    def least(self) -> float:
+        return self.at(self.best_weights())
+
+
+class MixedNLL(MixedLoss):
+    """`values` are the log-probabilities of the true labels."""
+
+    def at(self, weights: Tensor) -> float:
+        return -float((self.values + weights.log()[:, None]).logsumexp(0).mean())
+
+    def best_weights(self) -> Tensor:
+        """Expectation-maximisation. The NLL is convex, so its largest slope bounds what is left to gain."""
+        likelihoods = (self.values - self.values.max(0).values).exp()
+        members, labels = likelihoods.shape
+        weights = torch.full((members,), 1 / members, dtype=torch.float64)
+        for _ in range(_MOST_STEPS):
+            slopes = likelihoods @ (weights @ likelihoods).reciprocal() / labels
+            if slopes.max() < 1 + _TOLERANCE:
+                break
+            weights = weights * slopes
+        fewer = pruned(weights)
+        return fewer if self.at(fewer) < self.at(weights) + _TOLERANCE else weights
+
+
+class MixedSquaredError(MixedLoss):
+    """`values` are the errors."""
+
+    def at(self, weights: Tensor) -> float:
+        return float((weights @ self.values).square().mean())
+
+    def best_weights(self) -> Tensor:
+        """Non-negative least squares, with one more row that asks for a sum of 1.
+
+        The error grows with the square of that sum, so the solution is the best mix, scaled down.
+        """
+        from scipy.optimize import nnls
+
+        errors = self.values.T / self.values.norm(dim=1).min().clamp_min(1e-12)
+        rows = torch.cat([errors, torch.ones_like(errors[:1])])
+        wanted = torch.zeros(len(rows), dtype=torch.float64)
+        wanted[-1] = 1
+        return pruned(normalised(nnls(rows.numpy(), wanted.numpy())[0]))
