@@ -22,9 +22,8 @@ from branchify.stacking.teachers import Teachers
 from branchify.stacking.weighting import Numbers
 
 MAX_EPOCHS = 100_000
-RATE = 0.01  # of each tensor's own scale, so that one rate suits any model
-TEMPERATURE = 2.0
-MIXED_SHARE = 0.5
+_RATE = 0.01  # of each tensor's own scale, so that one rate suits any model
+_TEMPERATURE = 2.0
 _WARMUP_SHARE = 0.1
 _BYTES_AT_A_TIME = 2**28  # of inputs and targets
 _SAMPLE = 512  # inputs, on which the start is chosen and the result is checked
@@ -92,7 +91,7 @@ def _train(
     if not any(parameter.requires_grad for parameter in student.parameters()):
         student.requires_grad_()
     # Adafactor keeps next to no state, where Adam would hold two more copies of the model.
-    optimizer = torch.optim.Adafactor([p for p in student.parameters() if p.requires_grad], RATE)
+    optimizer = torch.optim.Adafactor([p for p in student.parameters() if p.requires_grad], _RATE)
     steps = epochs * (len(loader) if isinstance(loader, Sized) else sum(1 for _ in loader))
     blended = (_blended(inputs, generator) for _ in range(epochs) for inputs in _inputs(loader))
 
@@ -106,8 +105,8 @@ def _train(
             for lesson in teachers.lessons(group):
                 for norm in norms:
                     norm.train(is_untrained and len(lesson.inputs) > 1)
-                optimizer.param_groups[0]["lr"] = RATE * _rate_factor(step, steps)
-                teachers.loss(student, lesson, TEMPERATURE).backward()
+                optimizer.param_groups[0]["lr"] = _RATE * _rate_factor(step, steps)
+                teachers.loss(student, lesson, _TEMPERATURE).backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 step += 1
@@ -140,8 +139,7 @@ def _blended(inputs: Tensor, generator: torch.Generator) -> Tensor:
     if not inputs.is_floating_point():
         return inputs
     count = len(inputs)
-    is_blended = torch.rand(count, generator=generator) < MIXED_SHARE
-    shares = (is_blended * torch.rand(count, generator=generator) / 2).to(inputs)
+    shares = torch.rand(count, generator=generator).to(inputs) / 2
     partners = inputs[torch.randperm(count, generator=generator)]
     return inputs.lerp(partners, shares.view(-1, *[1] * (inputs.ndim - 1)))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from branchify.errors import BranchifyError
+from branchify.nn.ensemble import Ensemble
 
 State = dict[str, Tensor]
 
@@ -18,6 +19,7 @@ _RAW = "current_model_state"
 _COUNTER = "num_batches_tracked"  # old checkpoints lack it
 # The second is tried only if the first finds nothing, because `module` may be the user's own name.
 _WRAPPERS = ({"_orig_mod"}, {"_orig_mod", "module"})
+_LEGACY_ADVICE = 'If the first release of branchify made it, transform with widths="legacy".'
 
 
 class OtherArchitecture(BranchifyError):
@@ -45,11 +47,19 @@ class Matcher:
         self.aliases = {name: same for same in names.values() for name in same}
         self.known = {*self.aliases, *dict(model.named_buffers())}
         self.children = set(dict(model.named_children()))
+        self.is_branched = any(isinstance(module, Ensemble) for module in model.modules())
         self.told = False
 
     def match(self, path: Path, tensors: State) -> State:
         """The file's tensor for each of the model's slots."""
-        found = self.by_name(path, tensors)
+        try:
+            return self._with_shapes_checked(path, self.by_name(path, tensors))
+        except OtherArchitecture as error:
+            if not self.is_branched:
+                raise
+            raise OtherArchitecture(f"{error} {_LEGACY_ADVICE}") from None
+
+    def _with_shapes_checked(self, path: Path, found: State) -> State:
         for name, tensor in found.items():
             if tensor is self.slots[name]:
                 continue  # a counter that the file lacks

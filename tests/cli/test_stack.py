@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("stack")
     for seed, split in enumerate(("train", "val", "test")):
         make_folder(root / "data" / split, 12, seed=seed)
-    flags = f"--data {root}/data --out {root}/run --epochs 6 --batch-size 6 --lr 0.02 --snapshots 3"
+    flags = f"--data {root}/data --out {root}/run --epochs 6 --batch-size 12 --lr 0.02 --snapshots 3 --n 2 --validate-every 6"
     with pytest.raises(SystemExit):
         main(["train", FACTORY, *flags.split()])
     losses = iter([1, 2, 4])
@@ -72,7 +72,7 @@ def test_a_library_model_takes_its_classes_from_the_files(command, folder, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("flags", "branches"), [("{0}/run", 3), ("{1} {0}/own --n 2 --input-size 3,16,16", 2)]
+    ("flags", "branches"), [("{0}/run", 2), ("{1} {0}/own --n 2 --input-size 3,16,16", 2)]
 )
 def test_a_distilled_model_is_saved_and_evaluate_confirms_its_row(flags, branches, command, folder, tmp_path):
     out = tmp_path / "one.safetensors"
@@ -107,7 +107,7 @@ def test_masks_are_stacked_and_evaluate_confirms_the_table(command, tmp_path):
         ("{0}/run --distil 1 --n 2", "keep their branches"),
         ("{0}/run --pick nothing", "No candidate"),
         ("{0}/run --out {0}/run/model.safetensors", "--overwrite"),
-        ("{0}/run --out {0}/run/snapshots/step-0000012-min.safetensors --overwrite", "never changed"),
+        ("{0}/run --out {0}/run/snapshots/step-0000006-min.safetensors --overwrite", "never changed"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(words, message, command, folder):

@@ -213,6 +213,12 @@ def test_complex_weights_are_averaged(tmp_path):
     ).all()
 
 
+def test_an_ensemble_of_other_widths_is_told_of_the_first_releases(ensemble, tmp_path):
+    paths = write(tmp_path, [ensemble], lambda state: state | {"branches.0.fc.weight": torch.ones(10, 5)})
+    with pytest.raises(BranchifyError, match=r'branches\.0\.fc\.weight is \(10, 5\).*widths="legacy"'):
+        stacking.average(ensemble, paths)
+
+
 def test_a_deeper_network_with_the_same_names_is_refused(tmp_path):
     def resnet(blocks):
         return timm.models.ResNet(timm.models.resnet.BasicBlock, (1, blocks, 1, 1), channels=(8, 8, 8, 8))

@@ -33,7 +33,7 @@ def assert_scored_as(result, model, data, **preprocessing):
 @pytest.fixture(scope="module")
 def finished(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    return folder, train(data, folder, epochs=6, n=2, snapshots=2)
+    return folder, train(data, folder, epochs=6, n=2, snapshots=2, validate_every=6)
 
 
 WRITERS = {

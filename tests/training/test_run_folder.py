@@ -26,7 +26,10 @@ def files_in(folder):
 
 
 @on_a_cpu
-@pytest.mark.parametrize("options", [{"recipe": "strong", "compare": True}, {"recipe": "finetune"}])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({"recipe": "strong", "compare": True}, marks=pytest.mark.zoo), {"recipe": "finetune"}],
+)
 def test_a_kill_after_any_write_resumes_to_the_same_weights(options, data, tmp_path, monkeypatch):
     options = options | {"epochs": 2, "n": 2, "balance": "sampling"}
     train(data, tmp_path / "whole", **options)

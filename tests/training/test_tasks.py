@@ -50,7 +50,17 @@ def test_any_ending_learns_and_is_scored_by_its_own_probabilities(
     outputs, ending, as_probabilities, two_classes, tmp_path
 ):
     model = nn.Sequential(*tiny_net(outputs), ending)
-    result = train(two_classes, tmp_path, model, n=2, epochs=5, batch_size=8, mix="mixup", balance="weights")
+    result = train(
+        two_classes,
+        tmp_path,
+        model,
+        n=2,
+        epochs=5,
+        validate_every=5,
+        batch_size=8,
+        mix="mixup",
+        balance="weights",
+    )
     nll = F.nll_loss(
         as_probabilities(outputs_for(result, two_classes)).log(), result.evaluation.labels
     ).item()
@@ -93,7 +103,9 @@ def tables(tmp_path_factory):
 
 
 def test_tags_are_learned_from_a_table(tables, tmp_path):
-    result = branchify.train(FACTORY, tables / "tags.csv", tmp_path, n=2, epochs=10, balance="weights")
+    result = branchify.train(
+        FACTORY, tables / "tags.csv", tmp_path, n=1, epochs=10, validate_every=10, balance="weights"
+    )
     assert (
         result.model.class_names == ["blue", "red"] and ModelInfo.of(result.model).task.kind == "multilabel"
     )
@@ -101,7 +113,9 @@ def test_tags_are_learned_from_a_table(tables, tmp_path):
 
 
 def test_numbers_are_learned_and_given_in_their_own_units(tables, tmp_path):
-    result = branchify.train(FACTORY, tables / "numbers.csv", tmp_path / "run", n=2, epochs=12)
+    result = branchify.train(
+        FACTORY, tables / "numbers.csv", tmp_path / "run", n=2, epochs=12, validate_every=12
+    )
     predicted, true = outputs_for(result, tables), result.evaluation.labels
     assert true[:, 0].min() > 200_000 and true[:, 1].min() > 2000
     assert ((predicted - true).square().mean(0) < 0.15 * true.var(0)).all()
@@ -127,7 +141,9 @@ def test_masks_are_learned(outputs, auxiliary, masks, tmp_path):
     options = {"n": 2, "input_size": (3, 16, 16), "batch_size": 8, "lr": 0.02, "weight_decay": 0}
     source = UNet(outputs, auxiliary=auxiliary)
     before = branchify.train(source, masks, tmp_path / "a", epochs=0, **options).model
-    result = branchify.train(source, masks, tmp_path / "b", epochs=8, balance="weights", **options)
+    result = branchify.train(
+        source, masks, tmp_path / "b", epochs=8, validate_every=8, balance="weights", **options
+    )
     assert not any(map(torch.equal, before.parameters(), result.model.parameters()))
     logits = branchify.nn.outputs.main_output(outputs_for(result, masks))
     found = logits[:, 0] > 0 if outputs == 1 else logits.argmax(1) == 1

@@ -65,15 +65,15 @@ def test_steps_are_those_of_a_loop_written_by_hand(data, tmp_path, monkeypatch):
 
 @on_a_cpu
 def test_images_from_disk_train_as_those_in_memory(data, tmp_path, monkeypatch):
-    in_memory = train(data, tmp_path / "a", epochs=1).model
+    in_memory = train(data, tmp_path / "a", epochs=1, n=1).model
     monkeypatch.setattr(images, "MEMORY_LIMIT", 0)
     monkeypatch.setattr(images, "_FILES_FOR_A_WORKER", 40)
-    assert same_weights(train(data, tmp_path / "b", epochs=1).model, in_memory)
-    assert not same_weights(train(data, tmp_path / "c", epochs=1, seed=1).model, in_memory)
+    assert same_weights(train(data, tmp_path / "b", epochs=1, n=1).model, in_memory)
+    assert not same_weights(train(data, tmp_path / "c", epochs=1, n=1, seed=1).model, in_memory)
 
 
 def test_evaluating_an_unsplit_training_folder_leaves_out_what_was_trained_on(tmp_path):
-    result = train(make_folder(tmp_path / "data", images=20), tmp_path / "run", epochs=1)
+    result = train(make_folder(tmp_path / "data", images=20), tmp_path / "run", epochs=0, n=1)
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     assert branchify.evaluate(tmp_path / "run", moved).names == result.evaluation.names
     with pytest.warns(UserWarning, match="all are scored"):
@@ -88,7 +88,7 @@ def test_own_module_that_cannot_take_channels_last_is_trained_and_left_untouched
     source = nn.Sequential(*tiny_net()[:4], Apply(lambda _, x: x.view(-1, 48 * 16)), nn.Linear(48 * 16, 3))
     before = [parameter.clone() for parameter in source.parameters()]
     generator = torch.get_rng_state()
-    train(data, tmp_path, source, epochs=1, teacher=source, precision="bf16-mixed")
+    train(data, tmp_path, source, epochs=1, n=2, teacher=source, precision="bf16-mixed")
     assert all(map(torch.equal, before, source.parameters()))
     assert torch.equal(generator, torch.get_rng_state())
     assert len(branchify.evaluate(tmp_path, data).labels) == 21
@@ -96,7 +96,7 @@ def test_own_module_that_cannot_take_channels_last_is_trained_and_left_untouched
 
 def test_a_trunk_rate_of_zero_keeps_the_trunk(data, tmp_path):
     source = tiny_net()
-    model = train(data, tmp_path, source, epochs=1, trunk_lr_factor=0).model
+    model = train(data, tmp_path, source, epochs=1, n=1, trunk_lr_factor=0).model
     assert torch.equal(model.trunk.stage1[0].weight, source.stage1[0].weight)
 
 
@@ -172,13 +172,15 @@ def test_mixed_precision_on_a_gpu(precision, data, tmp_path):
     assert branchify.evaluate(tmp_path, data).to_dict()["accuracy"] == 1
 
 
+@pytest.mark.zoo
 def test_table_1_at_toy_size(data, tmp_path):
     table1.main(tmp_path, str(data), epochs=2, model=FACTORY, out=tmp_path / "table.json")
     rows = {row["arm"]: row for row in record.read(tmp_path / "table.json")}
-    singles = [branchify.evaluate(tmp_path / f"single-{seed}", data).to_dict()["nll"] for seed in range(3)]
-    assert rows["single"]["nll"] == pytest.approx(singles[0], rel=1e-4)
-    # The NLL is convex in the logits.
-    assert rows["deep ensemble"]["nll"] < sum(singles) / 3
+    single = branchify.evaluate(tmp_path / "single-0", data).scores()["nll"]
+    assert rows["single"]["nll"] == pytest.approx(single, rel=1e-4)
+    members = [branchify.evaluate(tmp_path / f"single-{seed}", data) for seed in range(3)]
+    together = nn.functional.cross_entropy(sum(one.logits for one in members) / 3, members[0].labels)
+    assert rows["deep ensemble"]["nll"] == pytest.approx(together.item(), abs=1e-3)
     assert branchify.load(tmp_path / "branched/model.safetensors").plan.groups == (1, 2, 3)
 
 

@@ -80,7 +80,7 @@ def test_test_images_choose_nothing(plenty, tmp_path):
 
 @on_a_cpu
 def test_the_result_is_calibrated_in_a_file_of_its_own(plenty, data, tmp_path):
-    result = train(plenty, tmp_path, epochs=8, n=2)
+    result = train(plenty, tmp_path, epochs=8, n=2, validate_every=8)
     images = torch.randn(4, 3, 16, 16)
     predictor = branchify.load(tmp_path / "predictor.safetensors")
     assert torch.equal(predictor.model(images), branchify.load(tmp_path / "model.safetensors")(images))
