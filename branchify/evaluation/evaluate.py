@@ -104,6 +104,8 @@ def in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sam
 
 def _kind_of_labels(trained: Trained) -> TaskKind | None:
     """How to read a label file. None leaves it to the file."""
+    if trained.wants_one_class:
+        return "multiclass"
     if not trained.knows_its_task:
         return None
     if trained.task.kind != "multilabel":

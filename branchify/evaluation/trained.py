@@ -15,6 +15,7 @@ from branchify._utils.checks import check_choice, check_path
 from branchify._utils.introspect import first_weight, format_size, private_copy, unwrap
 from branchify.errors import BranchifyError, summarise
 from branchify.evaluation.observing import Answer, ask
+from branchify.evaluation.onnx_task import task_of_onnx
 from branchify.nn.info import ModelInfo, task_of
 from branchify.nn.predictor import Predictor
 from branchify.nn.preprocessing import Preprocessing
@@ -32,6 +33,7 @@ class Trained:
         self.title = type(run).__name__ if isinstance(run, nn.Module) else os.fspath(check_path(run))
         self.network = _ready(run, source)
         self.info = ModelInfo.of(self.network)
+        self.wants_one_class = task == "multiclass"  # sigmoid outputs can serve for that too
         self.preprocessing = preprocessing_of(self.network, run)
         self._like = first_weight(self.network)
         self._layout = torch.contiguous_format
@@ -61,7 +63,7 @@ class Trained:
         check_choice("task", kind, get_args(TaskKind))
         if not self.knows_its_task:
             self.assume(kind)
-        elif kind != self.task.kind:
+        elif kind != self.task.kind and (kind, self.task.kind) != ("multiclass", "multilabel"):
             raise BranchifyError(f"{self.title} records that it is {self.task.kind}. Leave the task out.")
 
     def _inputs(self, pixels: Tensor) -> Tensor:
@@ -109,9 +111,8 @@ def _ready(run: Run, source: nn.Module | None) -> nn.Module:
 
 
 def _task(network: nn.Module, inputs: Tensor) -> Task:
-    if isinstance(network, OnnxModel) and network.is_calibrated:
-        is_one_tag = len(ModelInfo.of(network).class_names or ()) == 1
-        return Task("multilabel" if is_one_tag else "multiclass")
+    if isinstance(network, OnnxModel):
+        return task_of_onnx(network, inputs)
     return task_of(network.model if isinstance(network, Predictor) else network, inputs)
 
 

@@ -122,6 +122,12 @@ def test_tags(photos):
     assert [[name in each.prediction for name in COLOURS] for each in found] == present
 
 
+def test_sigmoids_can_choose_one_class(photos):
+    model = described(colour_net(3, 0, nn.Sigmoid()), task=Task("multilabel", gives_probabilities=True))
+    found = list(branchify.predict(model, photos, task="multiclass"))
+    assert [each.prediction for each in found] == [COLOURS[i] for i in model(inputs_of(found)).argmax(1)]
+
+
 def test_numbers_come_with_the_members_spread(photos, tmp_path):
     model = described(ensemble_of(colour_net, 2), ("age", "size"), Task("regression"))
     branchify.predict(model, photos, out=tmp_path / "out.csv")
@@ -248,3 +254,11 @@ def test_one_output_without_a_task_is_questioned(photos):
         branchify.predict(model, file)
     (found,) = branchify.predict(model, file, task="regression")
     assert found.prediction == pytest.approx(model(prepared([file])).item(), abs=1e-5)
+
+
+def test_a_final_sigmoid_is_found_in_an_onnx_file(photos, tmp_path):
+    model = described(ensemble_of(lambda *how: colour_net(*how, nn.Sigmoid())))
+    branchify.export(model, tmp_path / "model.onnx", input_size=(3, 8, 8))
+    (found,) = branchify.predict(tmp_path / "model.onnx", photos / "red/00.png")
+    expected = dict(zip(COLOURS, model(inputs_of([found]))[0].tolist(), strict=True))
+    assert found.top == pytest.approx(expected, abs=1e-5)

@@ -27,11 +27,14 @@ def interpreter_for(trained: Trained, top_k: int) -> Interpreter:
         return Masks(trained)
     if trained.task.kind == "regression":
         return _Numbers(names)
+    classes = names if len(names) > 1 else (f"not {names[0]}", names[0])
     if trained.example.decision is not None:
-        return _Decisions(names if len(names) > 1 else (f"not {names[0]}", names[0]), top_k)
-    if trained.task.kind == "multilabel" and len(names) == outputs.shape[1]:
-        return _Tags(names, top_k)
-    return _Classes(names, top_k)
+        return _Decisions(classes, top_k)
+    if trained.task.kind == "multiclass":
+        return _Classes(classes, top_k)
+    if trained.wants_one_class or len(names) > outputs.shape[1]:
+        return _ClassesFromSigmoids(classes, top_k)
+    return _Tags(names, top_k)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class _Ranking:
 
 
 class _Classes(_Ranking):
-    def __call__(self, answer: Answer, _: Sizes) -> list[Fields]:
+    def __call__(self, answer: Answer, _: Sizes, /) -> list[Fields]:
         logits = answer.as_classes().logits if answer.logits.shape[1] == 1 else answer.logits
         probs = logits.softmax(1)
         return _by_image(
@@ -60,6 +63,11 @@ class _Classes(_Ranking):
             confidence=probs.amax(1).tolist(),
             top=self.top(probs),
         )
+
+
+class _ClassesFromSigmoids(_Classes):
+    def __call__(self, answer: Answer, sizes: Sizes, /) -> list[Fields]:
+        return super().__call__(answer.as_classes(), sizes)
 
 
 class _Decisions(_Ranking):
