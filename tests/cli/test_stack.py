@@ -18,7 +18,8 @@ def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("stack")
     for seed, split in enumerate(("train", "val", "test")):
         make_folder(root / "data" / split, 12, seed=seed)
-    flags = f"--data {root}/data --out {root}/run --epochs 6 --batch-size 12 --lr 0.02 --snapshots 3 --n 2 --validate-every 6"
+    flags = f"--data {root}/data --out {root}/run --epochs 6 --batch-size 12 --lr 0.02 --snapshots 3"
+    flags += " --n 2 --validate-every 6"
     with pytest.raises(SystemExit):
         main(["train", FACTORY, *flags.split()])
     losses = iter([1, 2, 4])

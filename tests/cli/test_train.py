@@ -10,6 +10,7 @@ from branchify.cli import main
 from branchify.cli.train import train
 from tests.training.support import FACTORY, make_folder
 
+SETTINGS = "--epochs 6 --batch-size 12 --lr 0.02 --validate-every 6 --compare"
 CLASSES = {"=1+1": (200, 40, 40), "[bold]é": (40, 200, 40)}
 
 
@@ -17,7 +18,7 @@ CLASSES = {"=1+1": (200, 40, 40), "[bold]é": (40, 200, 40)}
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("cli")
     make_folder(root / "data", 30, CLASSES)
-    flags = f"--data {root}/data --out {root}/run --epochs 6 --batch-size 12 --lr 0.02 --validate-every 6 --compare"
+    flags = f"--data {root}/data --out {root}/run {SETTINGS}"
     with pytest.raises(SystemExit):
         main(["train", FACTORY, *flags.split()])
     return root
@@ -29,7 +30,7 @@ def test_every_argument_of_train_is_a_flag():
 
 
 def test_compare_prints_both_models_and_a_verdict(command, folder):
-    flags = f"--data {folder}/data --out {folder}/run --epochs 6 --batch-size 12 --lr 0.02 --validate-every 6 --compare --resume"
+    flags = f"--data {folder}/data --out {folder}/run {SETTINGS} --resume"
     status, out, _ = command("train", FACTORY, *flags.split())
     assert status == 0
     assert "Accuracy 1.0000 1.0000" in " ".join(out.split())
