@@ -1,6 +1,6 @@
 """The ways to run a `Layer`. Which is fastest depends on its shape and the CPU, so they are timed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from branchify._utils.timing import fastest
 from branchify.inference.layer import Activation, Layer
 
-_MOST_GROUPS_TO_FILL = 4  # with more, a dense layer would do too much for nothing
 _ONEDNN_NAMES = {"silu": "swish", "relu6": "hardtanh"}
 
 
@@ -40,18 +39,14 @@ class Kernel(nn.Module):
         return self.activate(y) if self.activate else y
 
 
-class Matmul(Kernel):
-    """A dense 1x1 conv is a matrix product, which costs less to start."""
+class Linear(Kernel):
+    """A dense layer whose channels are on the last axis."""
 
     def prepare(self, layer: Layer, inputs: tuple[Tensor, ...]) -> Tensor:
         return layer.weight.flatten(1).contiguous()
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.axis != 1:
-            return self.finish(F.linear(x, self.weight, self.bias), residual)
-        return self.finish(
-            F.linear(x.permute(0, 2, 3, 1), self.weight, self.bias).permute(0, 3, 1, 2), residual
-        )
+        return self.finish(F.linear(x, self.weight, self.bias), residual)
 
 
 class Scale(Kernel):
@@ -111,36 +106,30 @@ def usual_kernel(layer: Layer) -> Kernel:
     """Of operations that a compiler or another device knows."""
     if layer.is_scale:
         return Scale(layer)
-    return Matmul(layer) if layer.axis != 1 and layer.groups == 1 else Kernel(layer)
+    return Linear(layer) if layer.axis != 1 and layer.groups == 1 else Kernel(layer)
 
 
 class Tuner:
-    """Times the kernels once for each shape of layer."""
+    """Times oneDNN against torch's own kernel, once for each shape of layer. It loses on small ones."""
 
     def __init__(self) -> None:
-        self._winners: dict[object, tuple[type[Kernel], bool]] = {}
+        self._winners: dict[object, type[Kernel]] = {}
 
     def kernel(self, layer: Layer, inputs: tuple[Tensor, ...]) -> Kernel:
         key = layer.weight.shape, layer.groups, layer.geometry, tuple(x.shape for x in inputs)
         if key not in self._winners:
-            self._winners[key] = fastest(dict(_working(layer, inputs)), layer.weight.device)
-        kind, ungrouped = self._winners[key]
-        return kind(layer.ungrouped() if ungrouped else layer, inputs)
+            calls = {type(kernel): partial(kernel, *inputs) for kernel in _working(layer, inputs)}
+            self._winners[key] = fastest(calls, layer.weight.device)
+        return self._winners[key](layer, inputs)
 
 
-def _working(
-    layer: Layer, inputs: tuple[Tensor, ...]
-) -> Iterator[tuple[tuple[type[Kernel], bool], Callable[[], Tensor]]]:
+def _working(layer: Layer, inputs: tuple[Tensor, ...]) -> list[Kernel]:
     """oneDNN is not in every build of torch, and does not take every dtype and activation."""
     usual = usual_kernel(layer)
-    yield (type(usual), False), partial(usual, *inputs)
     expected = usual(*inputs)
-    for ungrouped in (False, True)[: 1 + (1 < layer.groups <= _MOST_GROUPS_TO_FILL)]:
-        form = layer.ungrouped() if ungrouped else layer
-        for kind in (OneDnn, Matmul)[: 1 + (form.is_pointwise and form.groups == 1)]:
-            try:
-                run = partial(kind(form, inputs), *inputs)
-                if (run() - expected).abs().max() <= 0.02 * expected.abs().max():
-                    yield (kind, ungrouped), run
-            except (RuntimeError, AttributeError):
-                continue
+    try:
+        fused = OneDnn(layer, inputs)
+        error = (fused(*inputs) - expected).abs().max()
+    except (RuntimeError, AttributeError):
+        return [usual]
+    return [usual, fused] if error <= 0.02 * expected.abs().max() else [usual]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 Pair = tuple[int, int]
@@ -44,16 +43,3 @@ class Layer:
 
     def then(self, scale: Tensor, shift: Tensor) -> "Layer":
         return replace(self, weight=self.weight * scale.view(-1, 1, 1, 1), bias=self.bias * scale + shift)
-
-    def ungrouped(self) -> "Layer":
-        """The same function as a dense layer, with zeros between the groups."""
-        blocks = torch.block_diag(*self.weight.flatten(1).chunk(self.groups))
-        return replace(self, weight=blocks.view(len(blocks), -1, *self.weight.shape[2:]), groups=1)
-
-
-def side_by_side(layers: list[Layer]) -> Layer:
-    """One layer whose outputs are those of several that read the same tensor."""
-    dense = [layer.ungrouped() for layer in layers]
-    return replace(
-        dense[0], weight=torch.cat([d.weight for d in dense]), bias=torch.cat([d.bias for d in dense])
-    )
