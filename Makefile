@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-zoo test-floors lint
+.PHONY: demo test test-zoo test-floors gpu-suite lint
 
 demo: .venv/installed
 	$(BIN)/branchify audit resnet50
@@ -17,6 +17,10 @@ test-floors:
 	$(PYTHON) .ci/floors.py > .venv-floors/constraints.txt
 	.venv-floors/bin/pip install -c .venv-floors/constraints.txt -e ".[dev]"
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -n auto --maxprocesses 4 --dist worksteal
+
+# With the machine's own Python and torch, since it may have no network.
+gpu-suite:
+	$(PYTHON) -m benchmarks.gpu_suite
 
 lint: .venv/installed
 	$(BIN)/ruff check .

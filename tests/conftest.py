@@ -17,6 +17,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m cuda` selects the tests that skip without a GPU."""
+    for item in items:
+        if any(mark.kwargs.get("reason") == "needs CUDA" for mark in item.iter_markers("skipif")):
+            item.add_marker("cuda")
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from ptflops import aten_ops, get_model_complexity_info
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,14 +18,6 @@ from branchify.nn.plan import Cost
 
 aten = torch.ops.aten
 
-# ptflops' own formulas, less the bias: adding one is not a multiply-accumulate, and torch does not count it.
-_FORMULAS: dict[Any, Callable[[Any, Any], int]] = {
-    aten.convolution: lambda args, out: aten_ops.conv_flop((*args[:2], None, *args[3:]), out),
-    aten.addmm: lambda args, out: aten_ops.matmul_flop(args[1:3], out),
-    aten.baddbmm: lambda args, out: aten_ops.bmm_flop(args[1:3], out),
-    aten.mm: aten_ops.matmul_flop,
-    aten.bmm: aten_ops.bmm_flop,
-}
 _COUNTERS_MAY_DIFFER = 0.005
 
 
@@ -80,7 +71,22 @@ class _Harness(nn.Module):
             self.error = error
 
 
+def _formulas() -> dict[Any, Callable[[Any, Any], int]]:
+    """ptflops' own, less the bias: adding one is not a multiply-accumulate, and torch does not count it."""
+    from ptflops import aten_ops
+
+    return {
+        aten.convolution: lambda args, out: aten_ops.conv_flop((*args[:2], None, *args[3:]), out),
+        aten.addmm: lambda args, out: aten_ops.matmul_flop(args[1:3], out),
+        aten.baddbmm: lambda args, out: aten_ops.bmm_flop(args[1:3], out),
+        aten.mm: aten_ops.matmul_flop,
+        aten.bmm: aten_ops.bmm_flop,
+    }
+
+
 def _count_operations(model: nn.Module, image: Tensor) -> tuple[int | None, int, list[tuple[str, Cost]]]:
+    from ptflops import get_model_complexity_info  # here, so that only the audit needs it
+
     stack, operations = CallStack(model), []
 
     def record(formula: Callable[[Any, Any], int], args: Any, outputs: Any) -> int:
@@ -93,7 +99,9 @@ def _count_operations(model: nn.Module, image: Tensor) -> tuple[int | None, int,
         harness,
         tuple(image.shape[1:]),
         input_constructor=lambda _: image,
-        custom_modules_hooks={operator: partial(record, formula) for operator, formula in _FORMULAS.items()},
+        custom_modules_hooks={
+            operator: partial(record, formula) for operator, formula in _formulas().items()
+        },
         backend="aten",
         as_strings=False,
         print_per_layer_stat=False,

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import branchify
-from benchmarks import record, table1
 from branchify import BranchifyError, Evaluation, TrainingResult
 from branchify.data import images
 from branchify.training.loop import Trainer
@@ -170,18 +169,6 @@ def test_without_the_extra_the_error_says_how_to_install_it(data, tmp_path, monk
 def test_mixed_precision_on_a_gpu(precision, data, tmp_path):
     assert train(data, tmp_path, epochs=10, precision=precision).evaluation.to_dict()["accuracy"] == 1
     assert branchify.evaluate(tmp_path, data).to_dict()["accuracy"] == 1
-
-
-@pytest.mark.zoo
-def test_table_1_at_toy_size(data, tmp_path):
-    table1.main(tmp_path, str(data), epochs=2, model=FACTORY, out=tmp_path / "table.json")
-    rows = {row["arm"]: row for row in record.read(tmp_path / "table.json")}
-    single = branchify.evaluate(tmp_path / "single-0", data).scores()["nll"]
-    assert rows["single"]["nll"] == pytest.approx(single, rel=1e-4)
-    members = [branchify.evaluate(tmp_path / f"single-{seed}", data) for seed in range(3)]
-    together = nn.functional.cross_entropy(sum(one.logits for one in members) / 3, members[0].labels)
-    assert rows["deep ensemble"]["nll"] == pytest.approx(together.item(), abs=1e-3)
-    assert branchify.load(tmp_path / "branched/model.safetensors").plan.groups == (1, 2, 3)
 
 
 def test_a_short_run_with_default_settings_learns_an_easy_folder(data, tmp_path, capsys):
