@@ -1,6 +1,6 @@
 """The module that `transform` returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +45,19 @@ class Ensemble(TimmInterface):
             return self._forward_without_classifier(x)
         features = self.trunk(x)
         return self._finish([branch(features) for branch in self.branches], x.shape[0], members)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        except RuntimeError as error:
+            error.add_note(
+                "These weights fit only an ensemble with the plan that they were trained in: transform with "
+                'the same options. For weights from before the default plan changed, add widths="legacy". '
+                "branchify.save and load keep the plan with the weights."
+            )
+            raise
 
     def _finish(self, outputs: list[Any], batch: int, members: bool) -> Any:
         is_structure = isinstance(outputs[0], tuple | list | dict)
