@@ -15,7 +15,7 @@ from tests.support import SMALL, Apply, small_net
 
 DEVICES = [
     "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
 ]
 
 
@@ -26,7 +26,14 @@ def with_dropout():
 
 
 def tiny_convnext():
-    return build("convnext_atto", conv_mlp=False, depths=(1, 1, 2, 1), drop_path_rate=0.1, num_classes=10)
+    return build(
+        "convnext_atto",
+        conv_mlp=False,
+        depths=(1, 1, 1, 1),
+        dims=(8, 16, 48, 96),
+        drop_path_rate=0.1,
+        num_classes=10,
+    )
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -37,8 +44,8 @@ def test_output_is_the_mean_of_the_members(ensemble, images, training):
 
 
 def test_names_and_configuration_survive():
-    source = build("resnet18", num_classes=7)
-    ensemble = pickle.loads(pickle.dumps(copy.deepcopy(branchify.transform(source))))
+    source = build("resnet18", num_classes=7, channels=(8, 16, 32, 64))
+    ensemble = pickle.loads(pickle.dumps(copy.deepcopy(branchify.transform(source, n=2, input_size=SMALL))))
     assert "branches.1.layer3.0.conv1.weight" in ensemble.state_dict()
     assert [*ensemble.trunk.state_dict(), *ensemble.branches[1].state_dict()] == list(source.state_dict())
     assert ensemble.branches[1].layer4[-1].conv2 is ensemble.get_submodule("branches.1.layer4.1.conv2")
@@ -61,22 +68,29 @@ def test_state_dict_loads_into_a_second_transform(ensemble, images):
     assert torch.equal(second(images), ensemble(images))
 
 
+def test_weights_of_another_plan_are_refused_with_the_way_round(ensemble):
+    with pytest.raises(RuntimeError, match='widths="legacy"'):
+        ensemble.load_state_dict(small_net().state_dict())
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("make", [small_net, tiny_convnext])
 def test_device_autocast_and_channels_last(make, device, images):
     ensemble = branchify.transform(make().to(device), input_size=SMALL, head="attention").eval()
     images = images.to(device)
-    expected = ensemble(images, members=True)
+    expected, combined = ensemble(images, members=True), ensemble(images)
+    tolerance = 1e-5 if device == "cpu" else 1e-2  # a GPU's convs round to TF32
     ensemble.to(memory_format=torch.channels_last)
     images = images.contiguous(memory_format=torch.channels_last)
-    torch.testing.assert_close(ensemble(images, members=True), expected, atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(ensemble(images, members=True), expected, atol=tolerance, rtol=0)
     with torch.autocast(device, torch.bfloat16):
         members = ensemble(images, members=True)
-        assert ensemble(images).isfinite().all()
+        torch.testing.assert_close(ensemble(images).float(), combined, atol=0.05, rtol=0.05)
     assert members.dtype == torch.bfloat16
     torch.testing.assert_close(members.float(), expected, atol=0.05, rtol=0.05)
 
 
+@pytest.mark.zoo
 def test_compiles_to_one_graph_in_each_mode(with_dropout, images):
     compiled = torch.compile(with_dropout.eval(), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(images, members=True), with_dropout(images, members=True))
@@ -84,6 +98,7 @@ def test_compiles_to_one_graph_in_each_mode(with_dropout, images):
     assert not torch.equal(compiled(images), compiled(images))
 
 
+@pytest.mark.zoo
 def test_grouped_linear_layers_compile_and_export(images):
     ensemble = branchify.transform(tiny_convnext(), input_size=SMALL).eval()
     torch.testing.assert_close(

@@ -15,6 +15,7 @@ from tests.support import (
     params_of,
     randomise_scales,
     same_weights,
+    with_quick,
 )
 
 # Each with the module that starts its last two stages.
@@ -43,15 +44,10 @@ BACKBONES = {
     "torchvision:efficientnet_b0": "features.4",
     "torchvision:convnext_tiny": "features.4",
 }
-# Slow, and only larger than another that is built from the same code.
-LARGER_TWINS = {"resnet34", "convnext_tiny", "torchvision:resnext50_32x4d", "torchvision:wide_resnet50_2"}
 SIZE = (3, 224, 224)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(spec, marks=pytest.mark.zoo if spec in LARGER_TWINS else ()) for spec in BACKBONES],
-)
+@pytest.fixture(scope="module", params=with_quick(BACKBONES, "regnety_002"))
 def spec(request):
     return request.param
 
@@ -115,6 +111,7 @@ def test_save_and_load_give_the_same_logits(branched, tmp_path):
     assert_survives_saving(branched, torch.randn(1, 3, 64, 64), tmp_path)
 
 
+@pytest.mark.zoo
 def test_pretrained_resnet18_keeps_its_trunk_and_starts_its_branches_as_timm_would():
     try:
         source = timm.create_model("resnet18.a1_in1k", pretrained=True)

@@ -1,4 +1,4 @@
-"""The smallest model of every family that works, with real weights. One for each kind of rule always runs."""
+"""The smallest model of every family that works, with real weights."""
 
 import pytest
 import torch
@@ -15,6 +15,8 @@ from tests.support import (
     copy_weights,
     randomise_scales,
 )
+
+pytestmark = pytest.mark.zoo
 
 ONE_OF_EACH_KIND = {
     "timm:dpn48b": "literal slices",
@@ -40,10 +42,7 @@ ONE_OF_EACH_KIND = {
 OTHERS = sorted({*smallest_of_each_family("cnn"), *smallest_of_each_family("hybrid")} - set(ONE_OF_EACH_KIND))
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*ONE_OF_EACH_KIND, *(pytest.param(spec, marks=pytest.mark.zoo) for spec in OTHERS)],
-)
+@pytest.fixture(scope="module", params=[*ONE_OF_EACH_KIND, *OTHERS])
 def source(request):
     torch.manual_seed(0)
     return catalogue.build(request.param).eval()
@@ -111,7 +110,26 @@ def test_one_branch_with_copied_weights_is_the_source(source, images):
     assert expected.isfinite().all()
 
 
-def test_branches_inherit(source, images):
-    ensemble = branchify.transform(source, init="inherit").train()
+def test_one_branch_that_inherits_is_the_source(source, images):
+    inherited = branchify.transform(randomise_scales(source), n=1, init="inherit")
     with torch.no_grad():
-        assert ensemble(images, members=True).isfinite().all()
+        expected = source(images)
+        torch.testing.assert_close(
+            inherited(images), expected, rtol=0, atol=1e-4 * expected.abs().max().item()
+        )
+
+
+def test_branches_inherit_whole_channels(source, images):
+    """A norm's scale and shift are drawn at random, so the pair shows which channel it was."""
+    ensemble = branchify.transform(randomise_scales(source), init="inherit").train()
+
+    def channels(norm):
+        return set(zip(norm.weight.tolist(), norm.bias.tolist(), strict=True))
+
+    for branch in ensemble.branches:
+        for path, layer in branch.named_modules():
+            if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm) and layer.bias is not None:
+                original = source.get_submodule(path)
+                assert channels(layer) <= channels(original)
+                assert len(channels(layer)) >= min(len(layer.bias), len(original.bias)) / 2
+    assert_every_parameter_gets_a_gradient(ensemble, images)

@@ -35,6 +35,10 @@ def add_constant(block, x):
 def test_preprocessing_survives(first):
     source = nn.Sequential(first, small_net())
     assert_rebuilt_faithfully(source, SMALL)
+
+
+def test_a_network_that_normalises_its_input_is_audited():
+    source = nn.Sequential(transforms.Normalize([0.5] * 3, [0.2] * 3), small_net())
     assert branchify.audit(source, branchify.transform(source, input_size=SMALL)).ok
 
 
@@ -101,10 +105,9 @@ def test_pooling_by_the_maps_own_size_runs_at_any_size(kernel):
         maps = m.body(x)
         return m.fc(F.avg_pool2d(maps, kernel(maps)).flatten(1))
 
-    ensemble = branchify.transform(
-        Apply(forward, body=small_net()[:4], fc=nn.Linear(96, 10)), input_size=SMALL
-    )
-    assert ensemble(torch.randn(2, 3, 64, 64)).shape == (2, 10)
+    source, larger = Apply(forward, body=small_net()[:4], fc=nn.Linear(96, 10)), torch.randn(2, 3, 64, 64)
+    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=SMALL))
+    assert torch.equal(rebuilt(larger), source(larger))
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from tests.support import (
     copy_weights,
     randomise_scales,
     small_net,
+    with_quick,
 )
 
 
@@ -148,12 +149,18 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("kind", BLOCKS)
+# One for each family of rules.
+QUICK = ["shuffle", "literal split", "slice assignment", "mode-dependent", "group norm", "functional conv"]
+
+
+@pytest.mark.parametrize(
+    "kind", with_quick(BLOCKS, *QUICK, "in place", "constants", "builtins", "called twice")
+)
 def test_rebuilt_network_is_the_source(kind):
     assert_rebuilt_faithfully(randomise_scales(small_net(BLOCKS[kind]())), SMALL)
 
 
-@pytest.mark.parametrize("kind", BLOCKS)
+@pytest.mark.parametrize("kind", with_quick(BLOCKS, *QUICK))
 def test_block_is_resized_trained_and_saved(kind, images, tmp_path):
     source = small_net(BLOCKS[kind]())
     ensemble = branchify.transform(source, input_size=SMALL)
@@ -179,13 +186,13 @@ def test_literal_size_in_view_before_a_linear_layer(images):
         (lambda: nn.utils.spectral_norm(nn.Conv2d(48, 48, 1)), "Conv2d"),
     ],
 )
-def test_unknown_operation_keeps_its_width_and_is_reported(block, name, images):
+def test_unknown_operation_keeps_its_width_and_is_reported(block, name):
     source = small_net(block())
     ensemble = branchify.transform(source, input_size=SMALL)
     assert [branch.stage3[0][0].in_channels for branch in ensemble.branches] == [48] * 3
     assert f"middle: no rule resizes this {name}" in str(ensemble.plan)
     assert branchify.audit(source, ensemble).ok
-    assert ensemble(images).isfinite().all()
+    assert_rebuilt_faithfully(source, SMALL)
 
 
 def test_attention_with_a_literal_scale_keeps_the_width_it_was_computed_from():
@@ -218,6 +225,7 @@ def test_a_branch_cannot_overwrite_what_the_next_one_reads(images):
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.zoo
 def test_modes_switch_whichever_mode_the_source_was_in(training):
     source = build("efficientnet_b0", drop_rate=0.2, drop_path_rate=0.1).train(training)
     ensemble = branchify.transform(source, input_size=(3, 64, 64))
@@ -228,11 +236,14 @@ def test_modes_switch_whichever_mode_the_source_was_in(training):
     assert all(m.running_mean.any() for m in ensemble.modules() if isinstance(m, nn.BatchNorm2d))
 
 
+@pytest.mark.zoo
 def test_same_padding_runs_at_another_size():
-    ensemble = branchify.transform(build("tf_efficientnet_b0"), input_size=(3, 64, 64))
-    assert ensemble(torch.randn(2, 3, 65, 65)).shape == (2, 1000)
+    source, images = randomise_scales(build("tf_efficientnet_b0")).eval(), torch.randn(2, 3, 65, 65)
+    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=(3, 64, 64)))
+    assert torch.equal(rebuilt(images), source(images))
 
 
+@pytest.mark.zoo
 def test_auxiliary_heads_are_dropped_and_reported():
     source = build("torchvision:googlenet", aux_logits=True, init_weights=False)
     ensemble = branchify.transform(source)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -18,9 +20,10 @@ def one_conv_stages():
     [
         small_net,
         one_conv_stages,
-        lambda: build("resnet18"),
-        lambda: build("mobilenetv1_100"),
-        lambda: build("torchvision:vgg11_bn"),
+        *(
+            pytest.param(partial(build, spec), marks=pytest.mark.zoo)
+            for spec in ("resnet18", "mobilenetv1_100", "torchvision:vgg11_bn")
+        ),
     ],
 )
 def test_every_feature_depends_on_every_trunk_channel(make, widths):
@@ -46,6 +49,7 @@ def test_stages_of_one_conv_still_get_groups():
     assert [branch.get_submodule("2.0").groups for branch in ensemble.branches] == [1, 2, 3]
 
 
+@pytest.mark.zoo
 def test_inverted_blocks_group_the_expansion_and_mix_in_the_projection():
     block = branchify.transform(build("mobilenetv2_100")).branches[2].blocks[5][1]
     assert (block.conv_pw.groups, block.conv_pwl.groups) == (3, 1)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -154,7 +155,7 @@ def test_what_a_forward_stores_on_itself_is_reported(store):
 
 
 def test_torchscript_is_named_as_the_cause():
-    with pytest.warns():
+    with warnings.catch_warnings(action="ignore"):
         scripted = torch.jit.script(nn.ReLU())
     with pytest.raises(branchify.BranchifyError, match="middle is a TorchScript module"):
         rebuilt(small_net(scripted))

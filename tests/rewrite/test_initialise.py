@@ -12,6 +12,7 @@ def std(layer):
     return layer.weight.std().item()
 
 
+@pytest.mark.zoo
 def test_constants_follow_the_options_the_source_was_built_with():
     zeroed = branchify.transform(build("torchvision:resnet18", zero_init_residual=True)).branches[1]
     assert zeroed.layer4[0].bn2.weight.eq(0).all() and zeroed.layer4[0].bn1.weight.eq(1).all()
@@ -21,6 +22,7 @@ def test_constants_follow_the_options_the_source_was_built_with():
     assert scaled.stages[3].blocks[0].gamma.eq(0.25).all()
 
 
+@pytest.mark.zoo
 def test_spread_follows_the_source_law_at_the_new_width():
     branch = branchify.transform(build("resnet18")).branches[0]
     conv = branch.layer4[0].conv1
@@ -38,9 +40,17 @@ def test_spread_follows_the_source_law_at_the_new_width():
         ("torchvision:convnext_tiny", "features.5.0.layer_scale", 1e-6),
     ],
 )
+@pytest.mark.zoo
 def test_a_trained_backbone_gets_the_constants_it_started_from(spec, path, value):
     source = nn.Sequential(randomise_scales(build(spec)), nn.Linear(1000, 5))
     assert branchify.transform(source).branches[0].get_parameter(f"0.{path}").eq(value).all()
+
+
+def test_a_small_resnet_starts_its_branches_as_timm_would():
+    source = randomise_scales(build("resnet10t", channels=(16, 16, 64, 128), num_classes=10))
+    block = branchify.transform(source, n=2, input_size=SMALL).branches[0].layer4[0]
+    assert block.bn1.weight.eq(1).all() and block.bn2.weight.eq(0).all()
+    assert std(block.conv2) == pytest.approx((2 / (9 * block.conv2.out_channels)) ** 0.5, rel=0.02)
 
 
 def test_a_trained_network_of_ones_own_gets_its_layers_defaults():
@@ -48,6 +58,7 @@ def test_a_trained_network_of_ones_own_gets_its_layers_defaults():
     assert same_weights(norm, nn.BatchNorm2d(norm.num_features))
 
 
+@pytest.mark.zoo
 def test_standardised_convs_are_scaled_for_their_new_fan_in():
     source = build("nf_regnet_b0")
     old, new = (m.stages[3][0].conv3 for m in (source, branchify.transform(source).branches[0]))

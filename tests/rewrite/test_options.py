@@ -29,6 +29,7 @@ SIZE = (3, 64, 64)
         ("torchvision:resnet18", {"norm_layer": nn.InstanceNorm2d, "num_classes": 1}, SIZE),
     ],
 )
+@pytest.mark.zoo
 def test_constructor_options(spec, options, size, tmp_path):
     source = build(spec, **options)
     ensemble = branchify.transform(source, input_size=size)
@@ -40,6 +41,7 @@ def test_constructor_options(spec, options, size, tmp_path):
 
 @pytest.mark.parametrize("n", [2, 4, 5, 6])
 @pytest.mark.parametrize("name", ["resnet26", "mobilenetv3_small_100", "convnext_atto"])
+@pytest.mark.zoo
 def test_two_to_six_branches(name, n):
     with torch.device("meta"):
         source = timm.create_model(name)

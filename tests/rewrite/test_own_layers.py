@@ -16,6 +16,7 @@ from tests.support import (
     assert_survives_saving,
     copy_weights,
     small_net,
+    with_quick,
 )
 
 
@@ -110,7 +111,7 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("kind", RULES)
+@pytest.mark.parametrize("kind", with_quick(RULES, "new channels", "nested"))
 def test_registered_layer_is_resized(kind, images, tmp_path):
     make, arguments = RULES[kind]
     source = small_net(make())
@@ -149,17 +150,17 @@ def test_rule_that_does_not_fit_names_the_layer_and_the_cause(arguments, cause):
 
 
 @pytest.mark.parametrize(
-    ("layer", "arguments"),
+    ("layer", "arguments", "message"),
     [
-        (ReadsValues(), {}),
-        ("roll", {}),
-        (Reverse, {}),
-        (torch.roll, {"attributes": {"channels": "in"}}),
-        (ReadsValues, {"tensors": {"weight": "in"}}),
-        (ReadsValues, {"attributes": {"channels": "input"}}),
-        (ReadsValues, {"axis": "1"}),
+        (ReadsValues(), {}, "takes a module class or a function"),
+        ("roll", {}, "takes a module class or a function"),
+        (Reverse, {}, "takes a module class or a function"),
+        (torch.roll, {"attributes": {"channels": "in"}}, "A function has no tensors"),
+        (ReadsValues, {"tensors": {"weight": "in"}}, "tensors must look like"),
+        (ReadsValues, {"attributes": {"channels": "input"}}, "attributes must look like"),
+        (ReadsValues, {"axis": "1"}, "axis must be a whole number"),
     ],
 )
-def test_bad_rule_is_refused_at_once(layer, arguments):
-    with pytest.raises(BranchifyError):
+def test_bad_rule_is_refused_at_once(layer, arguments, message):
+    with pytest.raises(BranchifyError, match=message):
         register_rule(layer, **arguments)

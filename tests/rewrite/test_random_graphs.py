@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from tests.support import (
     assert_survives_saving,
     conv_block,
     randomise_scales,
+    with_slow,
 )
 
 SIZES = {1: (3, 64), 2: (3, 16, 16), 3: (3, 8, 8, 8)}
@@ -147,25 +149,36 @@ def networks(draw):
     return randomise_scales(draw(classifiers(rank) | encoder_decoders(rank))), SIZES[rank]
 
 
-@settings(max_examples=14)
-@given(networks())
-def test_one_branch_with_copied_or_inherited_weights_is_the_source(network):
-    source, size = network
-    assert_rebuilt_faithfully(source, size)
-    source = randomise_scales(source).eval()
-    inherited, inputs = branchify.transform(source, 1, input_size=size, init="inherit"), torch.randn(2, *size)
-    torch.testing.assert_close(inherited(inputs), source(inputs), rtol=1e-3, atol=1e-4)
+@pytest.mark.parametrize("examples", with_slow([3, 30], 30))
+def test_one_branch_with_copied_or_inherited_weights_is_the_source(examples):
+    @settings(max_examples=examples)
+    @given(networks())
+    def check(network):
+        source, size = network
+        assert_rebuilt_faithfully(source, size)
+        source = randomise_scales(source).eval()
+        inherited, inputs = (
+            branchify.transform(source, 1, input_size=size, init="inherit"),
+            torch.randn(2, *size),
+        )
+        torch.testing.assert_close(inherited(inputs), source(inputs), rtol=1e-3, atol=1e-4)
+
+    check()
 
 
-@settings(max_examples=14)
-@given(networks(), st.lists(st.integers(1, 3), min_size=2, max_size=4))
-def test_any_groups_reach_parity_train_and_save(network, groups):
-    source, size = network
-    ensemble = branchify.transform(source, groups=groups, input_size=size)
-    inputs = torch.randn(2, *size)
-    assert_parity(source, ensemble, size)
-    shapes = [[output.shape for output in tree_leaves(model(inputs))] for model in (source, ensemble)]
-    assert shapes[0] == shapes[1]
-    assert_every_parameter_gets_a_gradient(ensemble, inputs)
-    with tempfile.TemporaryDirectory() as folder:
-        assert_survives_saving(ensemble, inputs, Path(folder))
+@pytest.mark.parametrize("examples", with_slow([3, 30], 30))
+def test_any_groups_reach_parity_train_and_save(examples):
+    @settings(max_examples=examples)
+    @given(networks(), st.lists(st.integers(1, 3), min_size=2, max_size=4))
+    def check(network, groups):
+        source, size = network
+        ensemble = branchify.transform(source, groups=groups, input_size=size)
+        inputs = torch.randn(2, *size)
+        assert_parity(source, ensemble, size)
+        shapes = [[output.shape for output in tree_leaves(model(inputs))] for model in (source, ensemble)]
+        assert shapes[0] == shapes[1]
+        assert_every_parameter_gets_a_gradient(ensemble, inputs)
+        with tempfile.TemporaryDirectory() as folder:
+            assert_survives_saving(ensemble, inputs, Path(folder))
+
+    check()

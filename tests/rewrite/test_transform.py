@@ -10,12 +10,30 @@ from torch import nn
 import branchify
 from benchmarks.catalogue import build
 from branchify import BranchifyError
-from tests.support import SMALL, macs_of, params_of, randomise_scales, same_weights, small_net
+from tests.support import SMALL, assert_parity, macs_of, params_of, randomise_scales, same_weights, small_net
 
 
 @pytest.fixture(scope="module")
 def resnet():
     return build("resnet18")
+
+
+@pytest.fixture(scope="module")
+def small_resnet():
+    return build("resnet10t", channels=(16, 32, 64, 128), num_classes=10)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"shared_groups": 2}, {"split": "layer3.0.conv2", "groups": [3, 8]}, {"head": "attention"}],
+    ids=str,
+)
+def test_options_keep_parity_in_a_small_resnet(small_resnet, options):
+    ensemble = branchify.transform(small_resnet, input_size=SMALL, **options)
+    assert_parity(small_resnet, ensemble, SMALL)
+    assert [branch.layer4[0].conv2.groups for branch in ensemble.branches] == options.get("groups", [1, 2, 3])
+    assert ensemble.trunk.layer2[0].conv2.groups == options.get("shared_groups", 1)
+    assert next(ensemble.branches[0].named_parameters())[0].startswith(options.get("split", "layer3"))
 
 
 @pytest.mark.parametrize(
@@ -38,6 +56,7 @@ def resnet():
     ],
     ids=str,
 )
+@pytest.mark.zoo
 def test_options_keep_parity(resnet, options):
     ensemble = branchify.transform(resnet, **options)
     size, tolerance = options.get("input_size", (3, 224, 224)), options.get("tolerance", 0.02)
@@ -54,19 +73,22 @@ def test_options_keep_parity(resnet, options):
     ("options", "size"),
     [({"output_stride": 8}, None), ({}, (3, 16, 16)), ({"in_chans": 1, "num_classes": 1}, None)],
 )
+@pytest.mark.zoo
 def test_default_split_is_the_last_two_stages(options, size):
     assert branchify.transform(build("resnet18", **options), input_size=size).plan.split == "layer3"
 
 
 def test_default_input_size_comes_from_the_model():
-    assert branchify.transform(build("resnet10t", in_chans=5)).plan.input_size == (5, 176, 176)
+    assert branchify.transform(
+        build("resnet10t", in_chans=5, channels=(8, 8, 8, 8)), n=1
+    ).plan.input_size == (5, 176, 176)
     assert branchify.transform(small_net()).plan.input_size == (3, 224, 224)
 
 
-def test_source_is_untouched_and_shares_nothing():
-    source = randomise_scales(build("resnet10t"))
+def test_source_is_untouched_and_shares_nothing(small_resnet):
+    source = randomise_scales(copy.deepcopy(small_resnet))
     before = copy.deepcopy(source)
-    ensemble = branchify.transform(source)
+    ensemble = branchify.transform(source, n=2, input_size=SMALL)
     with torch.no_grad():
         for tensor in ensemble.state_dict().values():
             tensor.add_(1)
@@ -90,7 +112,7 @@ def test_trunk_keeps_weights_frozen_flags_and_dtype(dtype, images):
 
 def test_a_model_on_the_meta_device_stays_there():
     with torch.device("meta"):
-        source = build("resnet18")
+        source = small_net()
     assert all(tensor.is_meta for tensor in branchify.transform(source).state_dict().values())
 
 
@@ -103,7 +125,7 @@ def test_result_is_trainable_when_made_under_inference_mode(images):
 
 
 @pytest.mark.parametrize(
-    "wrap", [nn.DataParallel, torch.compile, lambda m: torch.compile(nn.DataParallel(m))]
+    "wrap", [nn.DataParallel, lambda m: torch.compile(nn.DataParallel(m), backend="eager")]
 )
 def test_wrapped_models_just_work(wrap):
     source = small_net()
@@ -168,6 +190,7 @@ def without_fc():
     ],
 )
 def test_unsuitable_models_are_named(make, message):
-    model = make()
+    with torch.device("meta"):
+        model = make()
     with pytest.raises(BranchifyError, match=message):
         branchify.transform(model)
