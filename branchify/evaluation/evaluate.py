@@ -10,9 +10,9 @@ from typing import Literal
 from torch import nn
 
 from branchify._utils.checks import MAX_BATCH, check_count, check_fraction, check_path
-from branchify.data.datasets import LabelledData, Sample, open_dataset
-from branchify.data.folders import UNSPLIT, name_key, split_named
-from branchify.errors import BranchifyError, did_you_mean
+from branchify.data.datasets import LabelledData, open_dataset
+from branchify.data.folders import UNSPLIT, split_named
+from branchify.errors import BranchifyError
 from branchify.evaluation.examination import Examination
 from branchify.evaluation.prediction.sources import Sources
 from branchify.evaluation.report.page import write_report
@@ -89,17 +89,6 @@ def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData
         stacklevel=3,
     )
     return dataset
-
-
-def in_our_spelling(samples: list[Sample], classes: tuple[str, ...]) -> list[Sample]:
-    spelling = {name_key(name): name for name in classes}
-    for name in dict.fromkeys(sample.class_name for sample in samples):
-        if name_key(name) not in spelling:
-            raise BranchifyError(
-                f"The model does not know the class {name!r}.{did_you_mean(name, classes)} "
-                "Rename or remove that folder."
-            )
-    return [replace(sample, class_name=spelling[name_key(sample.class_name)]) for sample in samples]
 
 
 def _kind_of_labels(trained: Trained) -> TaskKind | None:

@@ -1,6 +1,6 @@
 """`Evaluation`: what a model said about labelled images, and the scores that follow."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
@@ -9,15 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from branchify import metrics
-from branchify.data.images import Images
 from branchify.errors import BranchifyError
 from branchify.evaluation.decisions import abstaining_scores, calibrated_scores
 from branchify.evaluation.observing import Observation
 from branchify.evaluation.paired import compare
 from branchify.evaluation.scorers import scorer_for
 from branchify.evaluation.scorers.base import Row, Scorer, Tally, joined
-from branchify.nn.preprocessing import Preprocessing
 from branchify.nn.stack import mix
 from branchify.nn.task import Task
 
@@ -162,29 +159,3 @@ def rank(scores: Mapping[str, float | None]) -> tuple[float, float]:
     name = headline(scores)
     main, nll = scores[name], scores.get("nll")
     return inf if main is None else main if name == "rmse" else -main, nll or 0
-
-
-def _combined(member_logits: Tensor, weights: Tensor | None) -> Tensor:
-    return member_logits.mean(0) if weights is None else mix(member_logits, weights)
-
-
-def score(member_logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> dict[str, float]:
-    probs, members = _combined(member_logits, weights).double().softmax(-1), member_logits.softmax(-1)
-    scores = {
-        f.__name__: f(probs, labels) for f in (metrics.accuracy, metrics.nll, metrics.ece, metrics.brier)
-    }
-    if len(members) > 1:
-        scores |= {f.__name__: f(members) for f in (metrics.disagreement, metrics.cosine_similarity)}
-    return scores
-
-
-@torch.no_grad()
-def predict(
-    forward: Callable[[Tensor], Tensor],
-    images: Images,
-    batches: list[Tensor],
-    preprocessing: Preprocessing,
-    device: torch.device,
-) -> list[Tensor]:
-    """Each batch's member logits, on the CPU."""
-    return [forward(preprocessing.normalise(x.to(device))).float().cpu() for x, _ in images.batches(batches)]

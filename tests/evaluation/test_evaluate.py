@@ -139,6 +139,19 @@ def test_one_logit_is_two_classes(last, files, inputs, labels, tmp_path):
     assert found.scores()["nll"] == approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize("ends_in_softmax", [False, True])
+def test_a_stack_is_scored_on_its_mixed_probabilities(ends_in_softmax, photos, inputs, labels, tmp_path):
+    members = [colour_net(3, 0.3) for _ in range(2)]
+    for index, member in enumerate(members):
+        torch.save(member.state_dict(), tmp_path / f"{index}.pt")
+    source = colour_net(3, 0, *[nn.Softmax(1)] * ends_in_softmax)
+    stack = branchify.stacking.stack(
+        described(source, task=Task(gives_probabilities=ends_in_softmax)), tmp_path
+    )
+    mixed = sum(member(inputs).softmax(1) for member in members) / 2
+    assert branchify.evaluate(stack, photos).scores()["nll"] == approx(sk.log_loss(labels, mixed), rel=1e-3)
+
+
 def test_an_onnx_file_scores_as_its_model_does(model_file, photos):
     found = branchify.evaluate(model_file("plain.onnx"), photos, against=model_file("plain.safetensors"))
     assert found.scores() == approx(found.against.scores(), abs=1e-5)
