@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks import record
 from benchmarks.report.pages import distinct, measured_on, table
-from benchmarks.speed.__main__ import TIMES
+from benchmarks.speed.__main__ import INT8, TIMES
 from benchmarks.speed.networks import CASES
 from benchmarks.speed.questions import BATCHES
 
@@ -67,6 +67,19 @@ def latency(rows: list[record.Row]) -> str:
     return table_or_note([NAMES["onnxruntime"], "Split", "Parameters", "MACs", *AT_BATCHES], lines)
 
 
+def int8_accuracy() -> str:
+    lines = [
+        [row["model"], *(f"{row[key]:.1%}" for key in ("float_accuracy", "accuracy", "agreement"))]
+        for row in record.read(INT8)
+    ]
+    return table(["Network", "Accuracy, float32", "Accuracy, INT8", "Predictions unchanged"], lines)
+
+
+def int8_time(rows: list[record.Row]) -> str:
+    lines = [[model, *(ratio(row, 1) for row in found)] for model, found in by_model(rows, "int8").items()]
+    return table_or_note(["Ensemble of", *AT_BATCHES], lines)
+
+
 def page(docs: Path) -> str:
     rows = record.read(TIMES) if TIMES.exists() else []
     machine = f"\n- **Machine.** {measured_on(rows)}." if rows else ""
@@ -106,9 +119,20 @@ source. The aim is at most {LATENCY:.2f}, with at least 90% of the source's para
 
 {latency(rows)}
 
+## INT8
+
+A small trained ResNet, and the ensemble that `init="fit"` makes of it. Each is [quantized](inference.md#int8) on 256
+validation images and scored in ONNX Runtime on {record.read(INT8)[0]["inputs"]:,} test images from 20 classes of CIFAR-100. One seed.
+
+{int8_accuracy()}
+
+The time in INT8 over the time in float32, in ONNX Runtime. It depends much on the CPU's 8-bit instructions.
+
+{int8_time(rows)}
+
 ## Method
 
-- **Networks.** Three branches with groups 1, 2 and 3, in float32, with untrained weights. Images are 224 pixels
+- **Networks.** Three branches with groups 1, 2 and 3, in float32, timed with untrained weights. Images are 224 pixels
   wide, and 32 for WRN-28-10.
 - **Timing.** The contenders take turns, nine or more, and each ratio is taken within a turn. The figure is the median
   of those ratios, and the interval comes from their ranks.{machine}
@@ -118,6 +142,8 @@ pip install ".[openvino]"
 rm -f benchmarks/results/speed.json
 python -m benchmarks.speed export work   # writes the ONNX files
 python -m benchmarks.speed time work     # on a quiet machine; it resumes
+python -m benchmarks.tradeoff.networks CIFAR100 trained source-0
+python -m benchmarks.speed int8 trained
 python -m benchmarks.report
 ```
 """

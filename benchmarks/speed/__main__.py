@@ -8,16 +8,17 @@ import torch
 import typer
 
 from benchmarks import record
-from benchmarks.speed import networks
+from benchmarks.speed import int8_accuracy, networks
 from benchmarks.speed.networks import CASES
 from benchmarks.speed.questions import ENGINES, QUESTIONS
 
-TIMES = record.RESULTS / "speed.json"
+TIMES, INT8 = record.RESULTS / "speed.json", record.RESULTS / "int8.json"
 CONDITIONS = ("hardware", "threads", "torch", *ENGINES)  # one file never mixes these
 # The most wanted first, for a run that is cut short.
 JOBS = [
     *(("onnxruntime", name) for name in CASES),
     *((question, name) for question in ("optimize", "latency") for name in ("ResNet-18", "MobileNetV3")),
+    ("int8", "ResNet-18"),
     *(("openvino", name) for name in CASES),
 ]
 
@@ -45,6 +46,13 @@ def time(work: Path, file: Path = TIMES, minutes: float = float("inf"), threads:
             measured = [record.rounded(label | row) for row in QUESTIONS[question](work, name)]
             record.write(file, about, rows := rows + measured)
             print(strftime("%X"), question, name, [row["ratio"] for row in measured], flush=True)
+
+
+@app.command()
+def int8(trained: Path, file: Path = INT8) -> None:
+    """Score the source that `benchmarks.tradeoff.networks` left in TRAINED, and an ensemble of it."""
+    rows = [record.rounded(row) for row in int8_accuracy.measure(trained)]
+    record.write(file, record.environment("onnxruntime"), rows)
 
 
 def _earlier_rows(file: Path, about: record.Row) -> list[record.Row]:

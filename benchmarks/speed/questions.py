@@ -16,6 +16,7 @@ from benchmarks.speed import networks
 from benchmarks.speed.networks import ARMS, CASES, file_of
 from branchify._utils.engine_imports import import_onnxruntime, import_openvino
 from branchify._utils.timing import take_turns
+from branchify.inference.int8 import Quantizer
 from branchify.inference.onnx_engines import openvino_settings, session_options
 
 ENGINES = ("onnxruntime", "openvino")
@@ -97,8 +98,20 @@ def latency(work: Path, name: str) -> Iterator[Row]:
         )
 
 
+def in_int8(work: Path, name: str) -> Iterator[Row]:
+    """The quantized ensemble over the ensemble. Ranges from noise serve for timing."""
+    ensemble, batches = networks.ensemble_of(name, networks.source_of(name)), _batches(name)
+    quantizer = Quantizer(ensemble, batches, CASES[name].size)
+    file_of(work, name, "int8").write_bytes(quantizer.quantized(file_of(work, name, "ensemble").read_bytes()))
+    for images in batches:
+        calls = {arm: directly(ENGINES[0], file_of(work, name, arm), images) for arm in ("ensemble", "int8")}
+        times = _times(calls)
+        yield {"batch": len(images)} | compared(times["int8"], times["ensemble"])
+
+
 QUESTIONS = {
     **{engine: partial(exported, engine) for engine in ENGINES},
     "optimize": optimized,
     "latency": latency,
+    "int8": in_int8,
 }
