@@ -1,10 +1,13 @@
 """Equations 5 to 11 of Lee and Lee (arXiv 2408.02307), for any task."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from operator import call
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from branchify._utils.checks import check_number
 from branchify.errors import BranchifyError
@@ -72,17 +75,23 @@ class SelfDistillationLoss(nn.Module):
         self._check_shapes(members, target, teacher)
         task = self._task_of(members)
         logits = task.logits(members)
+        # A mask's logits can outweigh the network, so each branch's terms are worked out again for backward.
+        saves_memory = logits.ndim > 3 and logits.requires_grad
+        run: Callable[..., Tensor] = _recomputed if saves_memory else call
+        branches = logits.unbind()
         if self.criterion is not None:
             supervised = sum(self.criterion(branch, target) for branch in members)
         else:
             target = self._as_labels(target, task, logits.shape[1:])
             weight = None if self.weight is None else self.weight.to(logits)
-            supervised = sum(task.loss(branch, target, weight, self.label_smoothing) for branch in logits)
+            supervised = sum(run(task.loss, one, target, weight, self.label_smoothing) for one in branches)
 
-        taught = logits.mean(0) if teacher is None else teacher.to(logits)
+        taught = (logits.mean(0) if teacher is None else teacher.to(logits)).detach()
         counted = _counted(target, task, taught.shape)
-        distilled = len(logits) * task.divergence(logits, taught.detach(), self.temperature, counted)
-        return supervised + self.alpha * distilled
+        divergence = partial(task.divergence, teacher=taught, temperature=self.temperature, where=counted)
+        if saves_memory:
+            return supervised + self.alpha * sum(run(divergence, one) for one in branches)
+        return supervised + self.alpha * (len(logits) * divergence(logits))
 
     def _task_of(self, members: Tensor) -> Task:
         if self._task_is_exact:
@@ -168,6 +177,11 @@ def _unsqueezed(members: Tensor, target: Tensor) -> Tensor:
 
 def _within_zero_and_one(values: Tensor) -> bool:
     return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _recomputed(function: Callable[..., Tensor], *args: object) -> Tensor:
+    result: Tensor = checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
+    return result
 
 
 def _counted(target: Tensor, task: Task, shape: tuple[int, ...]) -> Tensor | None:

@@ -150,3 +150,15 @@ def test_a_criterion_replaces_the_supervised_term_alone():
 def test_squeezed_outputs_have_the_same_loss(shape, target):
     members, loss = torch.randn(shape), SelfDistillationLoss()
     assert loss(members.squeeze(), torch.tensor(target)) == loss(members, torch.tensor(target))
+
+
+def test_a_mask_has_the_gradient_of_its_pixels_and_keeps_no_copy_of_its_logits():
+    members, target = torch.randn(3, 2, 4, 5, 5, requires_grad=True), torch.randint(4, (2, 5, 5))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        ours = SelfDistillationLoss(3, 1)(members, target)
+    theirs = by_the_equations(members.movedim(2, -1), F.one_hot(target, 4), t=3, alpha=1)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, members) for loss in (ours, theirs)))
+    held = {tensor.untyped_storage() for tensor in saved}
+    teacher_bytes = members[0].nbytes
+    assert sum(storage.nbytes() for storage in held) < members.nbytes + 2 * teacher_bytes + target.nbytes
