@@ -60,6 +60,9 @@ def private_copy(model: M, device: torch.device | str | None = None) -> M:
     for path, module in model.named_modules():
         # Every module has a dozen empty tables of hooks, on which deepcopy would spend most of its time.
         memo |= {id(v): type(v)() for v in vars(module).values() if type(v) in (OrderedDict, set) and not v}
+        # A forward may leave results in a list, and deepcopy refuses a tensor that has a history.
+        listed = (item for value in vars(module).values() if type(value) is list for item in value)
+        memo |= {id(t): t.detach().clone() for t in listed if isinstance(t, Tensor) and not t.is_leaf}
         for name, tensor in own_tensors(module):
             if nn.parameter.is_lazy(tensor):
                 raise BranchifyError(f"{path}.{name} is lazy and has no shape yet. Run the model once first.")

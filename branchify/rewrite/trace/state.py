@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -14,12 +15,17 @@ _BOOKKEEPING = vars(nn.Module()).keys()
 
 
 @contextmanager
-def stateless(module: nn.Module, stored: Callable[[str], None]) -> Iterator[None]:
-    """Refuses a forward that counts its calls or rebinds a buffer. `stored` gets each tensor it keeps."""
+def stateless(
+    module: nn.Module, stored: Callable[[str], None], undo: list[Callable[[], None]]
+) -> Iterator[None]:
+    """Refuses a forward that counts its calls or rebinds a buffer. `stored` gets each tensor it keeps.
+
+    The modules around it may still read those, so putting its attributes back is left to `undo`.
+    """
     if not is_users(module):
         yield
         return
-    attributes, buffers = dict(vars(module)), dict(module._buffers)
+    attributes, buffers, entered = dict(vars(module)), dict(module._buffers), len(undo)
     contents = {
         name: copy(value)
         for name, value in own_attributes(module).items()
@@ -39,13 +45,21 @@ def stateless(module: nn.Module, stored: Callable[[str], None]) -> Iterator[None
             if _tensor_ids(value) - _tensor_ids(before.get(name))
         ]
         module._buffers.update(buffers)
-        vars(module).update(attributes | {name: contents[name] for name in kept if name in contents})
+        refills = [partial(_refill, attributes[name], contents[name]) for name in kept if name in contents]
+        # Ahead of the inner modules' entries, so that the oldest state is put back last.
+        undo[entered:entered] = [partial(vars(module).update, attributes), *refills]
     if changed:
         raise Untraceable(
             f"assigns to self.{changed[0]}, which a trace would freeze. Update a buffer in place"
         )
     for name in kept:
         stored(name)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    """In place, since several modules may share it."""
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(contents)
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:

@@ -56,6 +56,7 @@ class ValueTracer(fx.Tracer):
         self.regions: list[Region] = []  # in the order in which they ended
         self.traced_hooks: set[tuple[str, int]] = set()  # by their module's path and their key in it
         self.losses: dict[str, str] = {}  # by path, what a module does and its trace does not
+        self.undo: list[Callable[[], None]] = []  # what puts back the attributes that forwards set
         self.nodes_made = 0
         self.evaluating = False
         self.thread = threading.get_ident()
@@ -75,7 +76,12 @@ class ValueTracer(fx.Tracer):
             NoFrozenDraws(self.is_tracing),
             torch.enable_grad(),
         ):
+            self.patches.callback(self._undo_since, 0)
             return super().trace(root)
+
+    def _undo_since(self, count: int) -> None:
+        while len(self.undo) > count:
+            self.undo.pop()()
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         # Calling the model, not its forward, keeps its hooks and its other arguments' defaults.
@@ -105,7 +111,7 @@ class ValueTracer(fx.Tracer):
         call = Call(self.path_of_module(m), (*args, *kwargs.values()))
         callers, start, given = self.calls, self.nodes_made, nodes_of(call.args)
         is_leaf, ended = self.is_leaf_module(m, call.path), len(self.regions)
-        self.calls = [*callers, call]
+        self.calls, changes = [*callers, call], len(self.undo)
         try:
             if is_leaf:
                 call.result = self.create_proxy("call_module", call.path, args, kwargs)
@@ -118,6 +124,7 @@ class ValueTracer(fx.Tracer):
             if is_leaf or m is self.root:
                 raise
             self._forget_since(start, call.path)
+            self._undo_since(changes)
             del self.regions[ended:]
             self.opaque.add(m)
             self.calls = callers
@@ -145,7 +152,7 @@ class ValueTracer(fx.Tracer):
         show_values_to_builtins(module, self.patches)
         with (
             hooks_sorted(module, self.graph, lambda key: self.traced_hooks.add((path, key))),
-            stateless(module, stored),
+            stateless(module, stored, self.undo),
         ):
             yield
 
