@@ -15,8 +15,8 @@ from branchify.errors import BranchifyError
 from branchify.nn.classifier import classifier_steps
 from branchify.nn.program import Program, last_reads, steps_in
 
-_BATCH = 7  # unlike any other size that a forward is likely to keep
-_ROOMY = 256  # at this length no network has shrunk its maps to one pixel before it pools them
+_BATCH = 11  # unlike any other size that a forward is likely to keep
+_ROOMY = 224  # at this length no network has shrunk its maps to one pixel before it pools them
 
 
 class FeatureMaps(TypedDict):
@@ -64,8 +64,12 @@ def _last_map(program: Program, classifier: int, values: list[Sequence[Any]], ra
     if not tensors:
         raise BranchifyError("The branches compute no features before their output. Choose an earlier split.")
     maps = [step for step in tensors if sum(length > 1 for length in first[step].shape[1:]) > 1]
-    step = max([step for step in maps if first[step].ndim == rank] or maps or tensors[:1])
-    axis = _channel_axis([branch[step] for branch in values], first[tensors[-1]])
+    last_layer = max((step for step in maps if program[step].op == "call_module"), default=0)
+    later = [step for step in maps if step >= last_layer]
+    # A map that is flattened on its way to the pooling has another rank. So has a map of tokens.
+    step = max([step for step in later if first[step].ndim == rank] or later or tensors[:1])
+    pooled = next((first[after] for after in tensors if after > step and first[after].ndim == 2), first[step])
+    axis = _channel_axis([branch[step] for branch in values], pooled)
     others = [earlier for earlier, read in last_reads(program).items() if earlier < step < read]
     batch_sizes = [other for other in others if type(first[other]) is int and first[other] == _BATCH]
     return FeatureMaps(
@@ -90,10 +94,10 @@ def _is_batch(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 1 and len(value) == _BATCH
 
 
-def _channel_axis(maps: list[Tensor], pre_logits: Tensor) -> int:
+def _channel_axis(maps: list[Tensor], pooled: Tensor) -> int:
     """Channels come last in a map of tokens, and in a few networks' maps of pixels."""
     if len({one.shape[1:-1] for one in maps}) > 1:
         return 1
     differ_at_the_end = len({one.shape[-1] for one in maps}) > 1
-    ends_in_the_width = pre_logits.ndim == 2 and maps[0].shape[-1] == pre_logits.shape[1] != maps[0].shape[1]
+    ends_in_the_width = pooled.ndim == 2 and maps[0].shape[-1] == pooled.shape[1] != maps[0].shape[1]
     return -1 if differ_at_the_end or ends_in_the_width else 1

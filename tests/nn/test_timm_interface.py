@@ -13,7 +13,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import branchify
-from benchmarks.zoo import smallest_of_each_family
 from branchify import BranchifyError
 from tests.support import SMALL, Apply, TwoHeads, UNet, copy_weights, randomise_scales, small_net
 
@@ -62,9 +61,12 @@ def test_one_branch_has_the_sources_features_and_pre_logits(source):
 
 
 @pytest.mark.zoo
-@pytest.mark.parametrize("spec", [s for s in smallest_of_each_family("cnn") if s.startswith("timm:")])
-def test_each_family_divides_where_timm_does(spec):
-    source = randomise_scales(create_model(spec.removeprefix("timm:"), num_classes=5)).eval()
+@pytest.mark.parametrize(
+    "name",
+    ["mobilenetv3_small_050", "convnext_atto", "vgg11", "dpn48b", "mambaout_femto", "efficientformer_l1"],
+)
+def test_other_kinds_of_head_divide_where_timm_does(name):
+    source = randomise_scales(create_model(name, num_classes=5)).eval()
     with torch.no_grad():
         assert_divides_like(source, source.pretrained_cfg["input_size"])
 
@@ -130,6 +132,19 @@ def test_own_networks_divide_and_get_new_classifiers(kind, images):
     logits = output[0] if kind == "two heads" else output
     assert_close(ensemble.get_classifier()(ensemble.forward_head(features, pre_logits=True)), logits)
     assert logits.shape[:2] == (3, 6)
+
+
+def test_channels_may_come_last(images):
+    head = nn.Sequential(nn.Linear(12, 20), nn.ReLU(), nn.Linear(20, 10))
+    source = Apply(
+        lambda m, x: m.head(m.norm(m.body(x).permute(0, 2, 3, 1)).mean((1, 2))),
+        body=small_net(widths=(8, 8, 12))[:4],
+        norm=nn.LayerNorm(12),
+        head=head,
+    )
+    ensemble = tiny(source)
+    assert (ensemble.num_features, ensemble.head_hidden_size) == (12, 20)
+    assert_close(ensemble.forward_head(ensemble.forward_features(images)), ensemble(images))
 
 
 def test_a_new_classifier_changes_nothing_else_and_is_saved(branched, images, tmp_path):

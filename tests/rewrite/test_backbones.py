@@ -18,31 +18,31 @@ from tests.support import (
     with_quick,
 )
 
-# Each with the module that starts its last two stages.
+# Each with the module that starts its last two stages, or its last one if it is depthwise or dense.
 BACKBONES = {
     "resnet18": "layer3",
     "resnet34": "layer3",
     "resnet50": "layer3",
     "resnext50_32x4d": "layer3",
     "wide_resnet50_2": "layer3",
-    "densenet121": "features.denseblock3",
+    "densenet121": "features.transition3",
     "vgg11": "features.11",
     "regnety_002": "s3",
-    "mobilenetv2_100": "blocks.3",
-    "mobilenetv3_small_100": "blocks.2",
-    "efficientnet_b0": "blocks.3",
-    "convnext_atto": "stages.2",
-    "convnext_tiny": "stages.2",
+    "mobilenetv2_100": "blocks.5",
+    "mobilenetv3_small_100": "blocks.4",
+    "efficientnet_b0": "blocks.5",
+    "convnext_atto": "stages.3",
+    "convnext_tiny": "stages.3",
     "torchvision:resnet18": "layer3",
     "torchvision:resnext50_32x4d": "layer3",
     "torchvision:wide_resnet50_2": "layer3",
-    "torchvision:densenet121": "features.denseblock3",
+    "torchvision:densenet121": "features.transition3",
     "torchvision:vgg11_bn": "features.15",
     "torchvision:regnet_x_400mf": "trunk_output.block3",
-    "torchvision:mobilenet_v2": "features.7",
-    "torchvision:mobilenet_v3_large": "features.7",
-    "torchvision:efficientnet_b0": "features.4",
-    "torchvision:convnext_tiny": "features.4",
+    "torchvision:mobilenet_v2": "features.14",
+    "torchvision:mobilenet_v3_large": "features.13",
+    "torchvision:efficientnet_b0": "features.6",
+    "torchvision:convnext_tiny": "features.6",
 }
 SIZE = (3, 224, 224)
 
