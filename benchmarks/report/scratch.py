@@ -76,22 +76,27 @@ def against_deep_ensembles(arms: dict[str, list[record.Row]]) -> list[record.Row
 def strong_runs() -> str:
     lines, gaps, everything = [], [], []
     for name, title in DATA_NAMES.items():
-        if not results_file(name).exists():
-            continue
         rows, protocol = record.read(results_file(name)), PROTOCOLS[name]
         arms, on_training = by_arm(rows, "test"), by_arm(rows, "train")
-        for arm, runs in arms.items():
+        for arm, runs in ((arm, runs) for arm, runs in arms.items() if runs):
             fitted = score(on_training[arm], "accuracy") if on_training[arm] else ""
             lines.append(
-                [title, arm, runs[0]["weight_decay"], *(score(runs, key) for key in COLUMNS), fitted]
+                [
+                    title,
+                    arm,
+                    len(runs),
+                    runs[0]["weight_decay"],
+                    *(score(runs, key) for key in COLUMNS),
+                    fitted,
+                ]
             )
         branched = with_seed(arms["branched"])
         rivals = with_seed(arms["plain"]), against_deep_ensembles(arms)
-        differences = (difference(branched, rival, "accuracy").text() for rival in rivals)
+        differences = (
+            difference(branched, rival, "accuracy").text() if rival else "not measured" for rival in rivals
+        )
         gaps.append([title, protocol.train_images, protocol.epochs, len(branched), *differences])
         everything += rows
-    if not everything:
-        return ""
     return f"""### Short runs with strong augmentation
 
 A ResNet of width {WIDTH} takes a few hundred steps with CutMix, MixUp and label smoothing on both sides: the settings of the
@@ -100,7 +105,7 @@ The deep ensembles are every three of the plain runs, so they overlap, and their
 
 {table(["Data", "Images a class", "Epochs", "Seeds", "Branched less plain", "Branched less deep ensemble"], gaps)}
 
-{table(["Data", "Model", "Weight decay", *COLUMNS.values(), "Accuracy on training images"], lines)}
+{table(["Data", "Model", "Runs", "Weight decay", *COLUMNS.values(), "Accuracy on training images"], lines)}
 
 Measured with {measured_on(everything)}.
 
@@ -120,8 +125,8 @@ def loading() -> str:
 def section() -> str:
     opening = """## From scratch
 
-Branching pays where the plain network overfits. A run that is too short to fit its training images has nothing to gain from it.
+Branching pays where the plain network overfits. In short runs under strong augmentation, where it hardly does, there is no clear gain.
 A deep ensemble is three plain models at three times the cost. Scores are on test images, with the standard deviation over runs;
 "scaled" is after a temperature fitted on validation. A difference is in points of accuracy, with its 95% interval over seeds.
 """
-    return "\n".join(part for part in (opening, larger_runs(), strong_runs(), loading()) if part)
+    return "\n".join([opening, larger_runs(), strong_runs(), loading()])

@@ -123,7 +123,8 @@ def _choose_branching(
         return Branching(
             groups, options.split or earlier.get("split"), options.init or earlier.get("init"), head
         )
-    can_fit = len(groups) > 1 and len(course.train) >= _FEWEST_TO_FIT
+    only_scores = len(groups) == 1 and not course.recipe.epochs
+    can_fit = not only_scores and len(course.train) >= _FEWEST_TO_FIT
     init = options.init or ("fresh" if not source.is_trained else "fit" if can_fit else "inherit")
     branching = Branching(groups, options.split, init, head)
     if options.split is None and init != "fresh" and not course.dataset.has_masks:

@@ -56,6 +56,24 @@ def test_no_epochs_convert_and_score_the_checkpoint(name, data, tmp_path):
     assert result.best_epoch is None
 
 
+def test_with_enough_images_the_branches_are_fitted_and_predict_as_the_checkpoint(tmp_path):
+    data = make_folder(tmp_path / "data", 40)
+    trained = tiny_net().train()
+    images = inputs(data, [f"{name}/{index}.png" for name in COLOURS for index in range(8)], **HALVES)
+    for _ in range(30):  # the norms learn the images' statistics
+        trained(images)
+    torch.save(trained.state_dict(), tmp_path / "old.pt")
+    start = {"checkpoint": tmp_path / "old.pt", "mean": [0.5], "std": [0.5], "epochs": 0, "n": 2}
+    fitted, inherited = (
+        nn.functional.mse_loss(
+            train(data, tmp_path / name, **start, init=init).model(images), trained.eval()(images)
+        )
+        for name, init in {"default": None, "inherited": "inherit"}.items()
+    )
+    assert json.loads((tmp_path / "default/run.json").read_text())["init"] == "fit"
+    assert fitted < inherited / 10
+
+
 def test_the_averaged_or_the_raw_weights_can_be_chosen(data, tmp_path):
     raw, averaged = tiny_net(), tiny_net()
     torch.save(
