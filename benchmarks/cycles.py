@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 
 import torch
@@ -109,7 +109,8 @@ def fit(
     model: nn.Module, epoch: Augmented, protocol: Protocol, shares: tuple[float, ...], folder: Path
 ) -> None:
     """Saves the weights at the end of each cycle."""
-    lengths = [round(share * protocol.epochs * len(epoch)) for share in shares]
+    ends = [round(share * protocol.epochs * len(epoch)) for share in accumulate(shares)]
+    lengths = [end - start for start, end in pairwise([0, *ends])]
     factors = [cyclic_factor(step, length) for length in lengths for step in range(length)]
     optimizer = torch.optim.SGD(
         model.parameters(), momentum=0.9, nesterov=True, weight_decay=2e-3, fused=True
@@ -122,7 +123,7 @@ def fit(
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
-        if step in accumulate(lengths):
+        if step in ends:
             torch.save(model.state_dict(), folder / f"step{step}.pt")
 
 
