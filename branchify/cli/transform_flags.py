@@ -15,7 +15,7 @@ transform_option = partial(option, "Transform")
 
 N = Annotated[int | None, transform_option("Number of branches.", "3", "--n", "-n")]
 Groups = Annotated[str | None, transform_option("Each branch's groups.", "1 to n", metavar="1,2,3")]
-Split = Annotated[str | None, transform_option("Module where branches start.", "last two stages")]
+Split = Annotated[str | None, transform_option("Module where branches start.", "last one or two stages")]
 SharedGroups = Annotated[int | None, transform_option("Groups in the trunk.", "1")]
 InputSize = Annotated[
     str | None, transform_option("Size at which MACs are matched.", "the model's own", metavar="C,H,W")

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from statistics import median
 from typing import Any, Literal, TypeVar, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -64,6 +65,9 @@ def _would_lose_nan(x: Tensor) -> bool:
     """The CPU engines' fused ReLU and pooling turn NaN into a number, and so into a confident answer."""
     if not x.is_cpu or not x.is_floating_point():
         return False
+    if x.dtype == torch.float32:
+        # Not in torch, whose threads would spin on afterwards and take the cores from the engine's.
+        return not np.isfinite(x.detach().numpy()).all()
     return not x.sum(dtype=torch.promote_types(x.dtype, torch.float32)).isfinite()
 
 

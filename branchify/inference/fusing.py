@@ -8,7 +8,6 @@ from torch import Tensor, fx
 
 from branchify.inference.layer import Activation, Layer
 from branchify.inference.network import Network, arguments, aten, shape_of
-from branchify.nn.layers import GroupedLinear
 
 ACTIVATIONS = "relu relu6 hardtanh leaky_relu gelu silu hardswish hardsigmoid sigmoid tanh"
 _ACTIVATIONS = {getattr(aten, name).default: name for name in ACTIVATIONS.split()}
@@ -37,19 +36,8 @@ def find_layers(network: Network) -> None:
         elif bias is not None and len(shape_of(node) or ()) == 4:
             pairs: Any = {name: (2 * tuple(given[name]))[:2] for name in ("stride", "padding", "dilation")}
             network.replace(node, Layer(weight, bias, given["groups"], **pairs), given["input"])
-    for node in network.calls(aten.einsum.default):
-        _find_grouped_linear(network, node)
     for node in network.calls(aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default):
         _find_norm(network, node)
-
-
-def _find_grouped_linear(network: Network, node: fx.Node) -> None:
-    given, users = arguments(node), list(node.users)
-    if given["equation"] != GroupedLinear.EQUATION or given["tensors"][1] not in network.constants:
-        return
-    unflattened, weight = given["tensors"][0], network.constants[given["tensors"][1]].flatten(0, 1)
-    layer = Layer(weight[..., None, None], weight.new_zeros(len(weight)), (shape_of(node) or ())[-2], axis=-1)
-    network.replace(users[0], layer, unflattened.args[0])
 
 
 def _find_norm(network: Network, node: fx.Node) -> None:

@@ -13,6 +13,7 @@ def test_the_interval_of_nine_turns_leaves_out_the_two_extremes():
     assert (found["low"], found["ratio"], found["high"]) == (2, 5, 8)
 
 
+@pytest.mark.zoo
 def test_it_resumes_only_on_the_machine_it_started_on(tmp_path, monkeypatch):
     def measure(*asked):
         monkeypatch.setattr(speed, "JOBS", [(question, "tiny") for question in asked])

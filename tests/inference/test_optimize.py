@@ -56,7 +56,9 @@ def test_a_stack_gives_the_same_mixture_and_members(images):
     assert_close(optimized_faithfully(stack)(images, members=True), stack(images, members=True))
 
 
-@pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_nfnet"])
+@pytest.mark.parametrize(
+    "name", ["test_efficientnet", "test_convnext", pytest.param("test_nfnet", marks=pytest.mark.zoo)]
+)
 def test_depthwise_channels_last_and_standardised_layers(name):
     model = timm.create_model(name, num_classes=10)
     optimized_faithfully(branchify.transform(model, groups=(1, 2), input_size=SMALL, tolerance=0.2))
