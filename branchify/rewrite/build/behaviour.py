@@ -45,7 +45,7 @@ def keep_behaviour(ensemble: Ensemble, source: nn.Module, trace: Trace, *, is_fr
 
 def _keep_optimizer_hints(ensemble: Ensemble, source: Any) -> None:
     """What timm's optimizer factory asks a model. Without an answer, the plan's stages give the depths."""
-    with suppress(AttributeError, NotImplementedError, TypeError):
+    with suppress(Exception):  # a model has many ways to say that it has no answer, an assert among them
         fine, coarse = (
             group_parameters(source, source.group_matcher(coarse=coarse), reverse=True)
             for coarse in (False, True)
