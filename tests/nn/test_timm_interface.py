@@ -241,3 +241,12 @@ def test_grad_cam_of_a_branch_is_that_of_its_own_maps_and_weights(branched):
     heat = F.interpolate(heat[None], size=128, mode="bilinear")[0]
     assert heat.max() > 0
     assert_close(found, (heat - heat.min()) / (heat.max() - heat.min()), atol=1e-3, rtol=0)
+
+
+def test_a_matcher_that_refuses_to_answer_counts_as_none(ensemble):
+    def refuse(coarse=False):
+        raise AssertionError("coarse grouping is not implemented")
+
+    source = small_net()
+    source.group_matcher = refuse
+    assert rates_and_decays(branchify.transform(source, input_size=SMALL)) == rates_and_decays(ensemble)
