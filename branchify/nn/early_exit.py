@@ -57,7 +57,7 @@ class ExitStage(nn.Module):
         self.branch = ensemble.branches[whole.order[position]]
         is_last = position == len(whole.thresholds)
         self.head = ensemble.head if is_last else None
-        self.threshold = None if is_last else whole.thresholds[position]
+        self.threshold = inf if is_last else whole.thresholds[position]
         self.order, self.classes = whole.order, ensemble.num_classes
         self.batch_sizes_at = whole.batch_sizes_at
         self.task = Task("multilabel" if self.classes == 1 else "multiclass", None, whole.gives_probabilities)

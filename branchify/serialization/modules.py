@@ -96,7 +96,8 @@ def _check_saveable(subnet: Subnet, path: str) -> None:
 
 
 def _check_hooks(module: nn.Module, path: str) -> None:
-    if any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values()))):
+    tensors = *module._parameters.values(), *module._buffers.values()
+    if any(isinstance(tensor, nn.parameter.UninitializedTensorMixin) for tensor in tensors):
         raise BranchifyError(f"{path or 'The model'} is lazy and has no shape yet. Run the model once first.")
     # On these a hook cannot be what makes a layer's weight.
     only_calls_others = isinstance(module, Scope | Ensemble)
