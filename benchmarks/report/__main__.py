@@ -4,11 +4,13 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.report import accuracy, predicting, speed, stacking, zoo
+from benchmarks.report import accuracy, fit, predicting, segmentation, speed, stacking, zoo
 
 PAGES = {
     "zoo": zoo,
+    "fit": fit,
     "accuracy": accuracy,
+    "segmentation": segmentation,
     "stacking-results": stacking,
     "speed": speed,
     "predicting-results": predicting,

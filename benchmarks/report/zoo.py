@@ -85,11 +85,39 @@ No branch is more than {max(row["share_gap"] for row in done):.1%} from an equal
 
 ![Parameter and MAC ratios of every CNN](zoo.png)
 
-Our ratios are the [audit](audit.md)'s; the formula's are from its plan.
-A family is a file of timm or torchvision.
+A family is a file of timm or torchvision. The formula's ratios are from its plan.
 
 {table(["Family", "Models", "Parameters", "MACs", "Formula: parameters", "Formula: MACs"], families)}
 """
+
+
+def target_section(targets: list[record.Row]) -> str:
+    lines = [
+        [f"`{row['model']}`", "x".join(map(str, zoo.TARGETS[row["model"]].input_size)), f"`{row['split']}`"]
+        + [f"{row[key]:.3f}" for key in ("params_ratio", "macs_ratio")]
+        + [f"{1 - row[key]:.0%}" for key in ("trunk_params", "trunk_macs")]
+        for row in targets
+        if "split" in row
+    ]
+    working = sum("split" in row and gap(row) <= 0.02 for row in targets)
+    header = ["Network", "Input", "Split", "Parameters", "MACs", "Parameters in branches", "MACs in branches"]
+    return f"""## Beyond classifiers
+
+Of {len(targets)} networks for masks, videos, signals and several heads, {working} are branched within 2%. `smp` is
+segmentation_models_pytorch, and those marked `own` are in `benchmarks/targets.py`.
+
+{table(header, lines)}
+"""
+
+
+def provenance(rows: list[record.Row]) -> str:
+    """A sweep can be repeated in part, so rows differ in their commit and in how they were counted."""
+    lines = []
+    for commit in dict.fromkeys(row["environment"]["commit"] for row in rows):
+        own = [row for row in rows if row["environment"]["commit"] == commit]
+        planned = sum(not row.get("audited", True) for row in own)
+        lines.append([measured_on(own), len(own) - planned, planned])
+    return table(["Measured with", "Networks built and [audited](audit.md)", "Counted from the plan"], lines)
 
 
 def hybrid_section(hybrids: list[record.Row]) -> str:
@@ -137,11 +165,16 @@ Without weights, the time follows the size of the graph:
 
 def page(docs: Path) -> str:
     rows = record.read(zoo.RESULTS)
-    cnns, hybrids = ([row for row in rows if row["kind"] == kind] for kind in ("cnn", "hybrid"))
+    cnns, hybrids, targets = (record.matching(rows, {"kind": kind}) for kind in ("cnn", "hybrid", "target"))
     plot([row for row in cnns if "split" in row], docs / "zoo.png")
-    opening = f"""# The model zoo
+    opening = """# The model zoo
 
-Every classifier of timm and torchvision, swept with {measured_on(zoo.RESULTS)}.
+This page shows how close each ensemble comes to its source's parameters and MACs. It covers every convolutional
+classifier of timm and torchvision, and [networks for other tasks](#beyond-classifiers).
+"""
+    method = f"""## Method
+
+{provenance(cnns + hybrids + targets)}
 
 ```sh
 pip install ".[benchmarks]"
@@ -153,7 +186,8 @@ make test-zoo
 
 `make test-zoo` checks the smallest working model of each family, CNN or hybrid, up to {zoo.MOST_PARAMS // 10**6} M parameters, with real weights: one branch
 with copied weights gives the source's outputs, every parameter gets a gradient, both modes behave, a few
-steps lower the loss, and a saved file gives the same logits.
+steps lower the loss, and a saved file gives the same logits. For the networks beyond classifiers it also checks
+`init="fit"`, `optimize`, `export` and stacking.
 """
-    sections = opening, cnn_section(cnns), hybrid_section(hybrids), speed_section(record.read(PLANNING))
-    return "\n".join(sections)
+    results = cnn_section(cnns), target_section(targets), hybrid_section(hybrids)
+    return "\n".join([opening, *results, speed_section(record.read(PLANNING)), method])
