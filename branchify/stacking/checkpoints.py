@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -97,8 +98,8 @@ def _has_lazy_layers(model: nn.Module) -> bool:
 
 def _with_own_lazy_layers(model: nn.Module) -> nn.Module:
     """Reading a file gives lazy layers their shapes, which must not happen to the caller's."""
-    lazy = [tensor for _, tensor in tensors_of(model) if nn.parameter.is_lazy(tensor)]
-    fresh = {id(t): type(t)(t.requires_grad, t.data.device, t.data.dtype) for t in lazy}  # type: ignore[call-overload]
+    lazy: list[Any] = [tensor for _, tensor in tensors_of(model) if nn.parameter.is_lazy(tensor)]
+    fresh = {id(t): type(t)(t.requires_grad, t.data.device, t.data.dtype) for t in lazy}
     return copy.deepcopy(model, fresh) if _has_lazy_layers(model) else model
 
 

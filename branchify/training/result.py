@@ -28,8 +28,9 @@ class TrainingResult:
     @property
     def verdict(self) -> str | None:
         """Whether branching helped, in a sentence."""
-        comparison = self.comparison
-        return comparison and f"{comparison.verdict('Branching', 'the plain model')} This is one seed."
+        if (comparison := self.comparison) is None:
+            return None
+        return f"{comparison.verdict('Branching', 'the plain model')} This is one seed."
 
     def __repr__(self) -> str:
         return f"TrainingResult({self.evaluation}, verdict={self.verdict!r})"

@@ -73,7 +73,8 @@ def test_a_library_model_takes_its_classes_from_the_files(command, folder, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("flags", "branches"), [("{0}/run", 2), ("{1} {0}/own --n 2 --input-size 3,16,16", 2)]
+    ("flags", "branches"),
+    [("{0}/run", 2), pytest.param("{1} {0}/own --n 2 --input-size 3,16,16", 2, marks=pytest.mark.zoo)],
 )
 def test_a_distilled_model_is_saved_and_evaluate_confirms_its_row(flags, branches, command, folder, tmp_path):
     out = tmp_path / "one.safetensors"

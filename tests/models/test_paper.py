@@ -49,6 +49,7 @@ def test_single_densenet_has_the_tables_parameters():
     assert round(params_of(NETWORKS["densenet169"]()) / 1e6, 2) == 12.66
 
 
+@pytest.mark.zoo
 def test_formula_misses_parity_on_bottlenecks_as_table_4_does():
     source = build("resnet50")
     report = branchify.audit(source, branchify.transform(source, widths="paper"))

@@ -136,7 +136,7 @@ def masks(tmp_path_factory):
     return make_masks(tmp_path_factory.mktemp("masks"), 36)
 
 
-@pytest.mark.parametrize(("outputs", "auxiliary"), [(2, True), (1, False)])
+@pytest.mark.parametrize(("outputs", "auxiliary"), [(2, True), pytest.param(1, False, marks=pytest.mark.zoo)])
 def test_masks_are_learned(outputs, auxiliary, masks, tmp_path):
     options = {"n": 2, "input_size": (3, 16, 16), "batch_size": 8, "lr": 0.02, "weight_decay": 0}
     source = UNet(outputs, auxiliary=auxiliary)
