@@ -31,8 +31,8 @@ def audit(
     if input_size is not None:
         size = check_input_size(input_size)
     else:
-        plans = (module.plan for module in (ensemble, model) if isinstance(module, Ensemble))
-        size = next((plan.input_size for plan in plans), None) or default_input_size(model)
+        plans = [module.plan for module in (ensemble, model) if isinstance(module, Ensemble)]
+        size = plans[0].input_size if plans else default_input_size(model)
     source = count(model, size, "source")
     return _report(source, first_weight(model).element_size(), ensemble, size, tolerance)
 

@@ -75,6 +75,7 @@ class WithConstantReads(nn.Module):
 
 @torch.no_grad()
 def _values_read(module: nn.Module, inputs: Tensors) -> list[object]:
-    with _Noting(inputs) as noting:
+    noting = _Noting(inputs)
+    with noting:
         module(*inputs)
     return noting.values
