@@ -24,7 +24,7 @@ def rebound(value: Any, twins: Mapping[int, object], seen: frozenset[int] = froz
     if isinstance(value, partial):
         held = [value.func, *value.args]
         new = list(map(again, held))
-        return value if _are_same(held, new) else partial(*new, **value.keywords)
+        return value if _are_same(held, new) else partial(new[0], *new[1:], **value.keywords)
     if not isinstance(value, FunctionType):
         return value
 

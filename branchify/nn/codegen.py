@@ -109,7 +109,8 @@ class _Function:
         wrapped = (
             _checkpointed(code) if block.path is None else _through_scope(block, code, body.inputs, outputs)
         )
-        call = self.graph.call_function(wrapped, (_Self(), *map(self.node, body.inputs)))
+        arguments: tuple[Any, ...] = (_Self(), *map(self.node, body.inputs))
+        call = self.graph.call_function(wrapped, arguments)
         for index, step in enumerate(outputs):
             self.nodes[step] = self.graph.call_function(operator.getitem, (call, index))
 

@@ -212,6 +212,17 @@ def test_timms_optimizer_treats_each_layer_as_it_does_in_the_source(source, tmp_
             assert found[f"{part}.{name}"] == expected[name]
 
 
+def test_a_source_may_lack_the_coarse_grouping():
+    def group_matcher(coarse=False):
+        assert not coarse, "coarse grouping is not implemented"
+        return {"early": "^stage[12]"}
+
+    source = small_net(widths=(8, 8, 8))
+    source.group_matcher = group_matcher
+    found = rates_and_decays(tiny(source))
+    assert [found[f"branches.0.{stage}.0.0.weight"][0] for stage in ("stage2", "stage3")] == [0.75, 1]
+
+
 def test_without_a_matcher_of_its_own_the_rate_decays_by_stage(ensemble):
     rates = {name: rate for name, (rate, _) in rates_and_decays(ensemble).items()}
     for branch in ("branches.0", "branches.2"):

@@ -45,12 +45,12 @@ def keep_behaviour(ensemble: Ensemble, source: nn.Module, trace: Trace, *, is_fr
 
 def _keep_optimizer_hints(ensemble: Ensemble, source: Any) -> None:
     """What timm's optimizer factory asks a model. Without an answer, the plan's stages give the depths."""
+    numbers: list[dict[str, int]] = []
     with suppress(Exception):  # a model has many ways to say that it has no answer, an assert among them
-        fine, coarse = (
-            group_parameters(source, source.group_matcher(coarse=coarse), reverse=True)
-            for coarse in (False, True)
-        )
-        ensemble._layer_numbers = fine, coarse
+        for coarse in (False, True):
+            numbers.append(group_parameters(source, source.group_matcher(coarse=coarse), reverse=True))
+    if numbers:
+        ensemble._layer_numbers = numbers[0], numbers[-1]  # some have only the fine grouping
     if callable(getattr(source, "no_weight_decay", None)):
         ensemble._undecayed = tuple(
             sorted(name for name in source.no_weight_decay() if isinstance(name, str))

@@ -78,9 +78,12 @@ def keep_train_logits(graph: fx.Graph, eval_logits: fx.Node) -> None:
 
 
 def _require_averageable(graph: fx.Graph) -> None:
-    if record := next((n.target for n in graph.nodes if is_record(n) and is_dataclass(n.target)), None):
+    records: list[Any] = [
+        node.target for node in graph.nodes if is_record(node) and is_dataclass(node.target)
+    ]
+    if records:
         raise BranchifyError(
-            f"The model returns a {record.__name__}. Wrap it in a module that returns a tensor, a tuple "
+            f"The model returns a {records[0].__name__}. Wrap it in a module that returns a tensor, a tuple "
             "or a dict."
         )
     for node in output_nodes(graph):

@@ -197,7 +197,8 @@ class ValueTracer(fx.Tracer):
         """Stands for the device of the weights, which are on the meta device only while tracing."""
         nodes = (n for n in reversed(self.graph.nodes) if facts(n).reads_image)
         latest = next(node for node in nodes if isinstance(facts(node).value, Tensor))
-        return self.create_proxy("call_function", getattr, (self.proxy(latest), "device"), {})
+        device: fx.Proxy = self.create_proxy("call_function", getattr, (self.proxy(latest), "device"), {})
+        return device
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
