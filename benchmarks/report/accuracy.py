@@ -37,7 +37,7 @@ def table_1() -> str:
     return f"""## The paper's Table 1
 
 For ResNet-18 on all of CIFAR-100, the paper reports 79.1 single, 81.6 for a deep ensemble and 82.0 branched.
-`python -m benchmarks.table1 WORK` trains that row on a GPU, and resumes.
+[A benchmark](gpu.md#the-papers-resnet-18-row) trains that row on a GPU.
 {result}
 """
 

@@ -45,8 +45,8 @@ About a tenth of the inputs, and at most 512, are held out of the fit. `ens.plan
 
 | Field | Meaning | Warns below |
 |---|---|---|
-| `agreement` | The share of equal predictions: labels, tags or pixels. None for regression | {POOR_AGREEMENT} |
-| `explained_variance` | The share of the variance in the source's main output that the ensemble reproduces | {POOR_EXPLAINED} |
+| `agreement` | The share of equal predictions: labels, tags or pixels of the main output. None for regression | {POOR_AGREEMENT} |
+| `explained_variance` | The share of the variance in the source's output that the ensemble reproduces. Of several outputs, the worst | {POOR_EXPLAINED} |
 | `fitted_inputs`, `held_out_inputs` | How the data was divided | |
 
 If it warns, give more inputs, split later, use fewer branches or groups, or fine-tune.

@@ -36,7 +36,8 @@ segmentation networks that we check.
 ![Two tiles with their true and predicted masks, wrong pixels and uncertainty](segmentation.png)
 
 The picture shows the first branched network of the benchmark below, on its median and its worst test tile. Grey
-matter is blue and white matter is yellow.
+matter is blue and white matter is yellow. The map marks doubtful borders, but the worst tile shows its limit: where all
+branches make the same mistake, it stays dark.
 """
 
 

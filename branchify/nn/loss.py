@@ -5,6 +5,7 @@ from functools import partial
 from operator import call
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -90,8 +91,10 @@ class SelfDistillationLoss(nn.Module):
         counted = _counted(target, task, taught.shape)
         divergence = partial(task.divergence, teacher=taught, temperature=self.temperature, where=counted)
         if saves_memory:
-            return supervised + self.alpha * sum(run(divergence, one) for one in branches)
-        return supervised + self.alpha * (len(logits) * divergence(logits))
+            distilled = torch.stack([_recomputed(divergence, one) for one in branches]).sum()
+        else:
+            distilled = len(logits) * divergence(logits)
+        return supervised + self.alpha * distilled
 
     def _task_of(self, members: Tensor) -> Task:
         if self._task_is_exact:

@@ -213,6 +213,15 @@ def test_agreement_suits_the_task(kind, agreement):
     assert compare([(theirs, ours)], Task(kind))[0] == agreement
 
 
+def test_a_second_head_that_is_fitted_poorly_warns(source):
+    """No narrower network can follow so fast a wave."""
+    model = Apply(lambda net, x: (logits := net.body(x), (1000 * logits[:, 0]).sin()), body=source)
+    with pytest.warns(UserWarning, match="follows its source poorly"):
+        report = fit(model).plan.fit
+    assert report.agreement > 0.8
+    assert report.explained_variance < 0.3
+
+
 def test_a_poor_fit_warns():
     with pytest.warns(UserWarning, match="follows its source poorly.*Give more inputs") as caught:
         fit(trained(BLOCKS["no norm"], steps=0), torch.randn(8, *SIZE), n=4)

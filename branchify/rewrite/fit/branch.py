@@ -29,7 +29,7 @@ class LayerFit:
         self.regression: Regression | None = None
         self.norm_index = _norm_after(walk, index, view)
         self.norm: Any = None if self.norm_index is None else walk.module(self.norm_index)
-        self.norm_mean = None if self.norm is None else self.norm.running_mean.clone()
+        self.norm_mean: Any = None if self.norm is None else self.norm.get_buffer("running_mean").clone()
 
     def add(self, goals: list[Tensor], shortcut: tuple[Shortcut, float] | None) -> None:
         """`goals` has for each batch the source's output, with its shortcut added if there is one."""

@@ -17,6 +17,7 @@ from branchify.nn.ensemble import Ensemble
 from branchify.nn.info import task_of
 from branchify.nn.outputs import main_output, with_batch_axis
 from branchify.nn.plan import Deviation, FitReport
+from branchify.nn.task import Task
 from branchify.rewrite.build.builder import Builder
 from branchify.rewrite.build.inherit import InheritedWeights
 from branchify.rewrite.fit.agreement import compare, warn_if_poor
@@ -27,6 +28,7 @@ from branchify.rewrite.fit.linear_maps import linear_map
 from branchify.rewrite.fit.shortcuts import find_shortcut
 from branchify.rewrite.fit.walk import Walk
 from branchify.rewrite.solve.cost_model import Choice
+from branchify.rewrite.trace.node_facts import tensors_in
 
 ROUND_BYTES = 2**29  # of inputs and activations
 _BATCH_VALUES = 2**20  # of inputs: 7 images of 224 px, or 38 of 96
@@ -113,14 +115,19 @@ class Fitter:
             raise wrong_shape(batch.shape[1:], summarise(error)) from error
 
     def _report(self, ensemble: Ensemble) -> FitReport:
-        def outputs(batch: Tensor) -> tuple[Tensor, Tensor]:
-            theirs = main_output(self.tail(self._features(batch)))
-            ours = main_output(ensemble(batch.to(self.device, copy=True)))
-            return with_batch_axis(theirs, len(batch)), with_batch_axis(ours, len(batch))
-
+        """Decisions are those of the main output. The variance explained is that of the worst one."""
         held_out = self.inputs.held_out
-        task = task_of(ensemble, self.inputs.example[None].repeat_interleave(2, 0))
-        agreement, explained = compare(map(outputs, in_batches(held_out, _BATCH_VALUES)), task)
+
+        def pairs(index: int) -> Iterator[tuple[Tensor, Tensor]]:
+            for batch in in_batches(held_out, _BATCH_VALUES):
+                outputs = self.tail(self._features(batch)), ensemble(batch.to(self.device, copy=True))
+                theirs, ours = (_main_first(output, len(batch))[index] for output in outputs)
+                yield theirs, ours
+
+        example = self.inputs.example[None].repeat_interleave(2, 0)
+        agreement, explained = compare(pairs(0), task_of(ensemble, example))
+        for index in range(1, len(tensors_in(self.tail(self._features(example))))):
+            explained = min(explained, compare(pairs(index), Task("regression"))[1])
         return FitReport(self.inputs.seen - len(held_out), len(held_out), agreement, explained)
 
     @contextmanager
@@ -128,6 +135,13 @@ class Fitter:
         """And without a caller's autocast, which would round the sums."""
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
+
+
+def _main_first(output: Any, batch: int) -> list[Tensor]:
+    """Each tensor of an output, with a class axis."""
+    others, main = list(tensors_in(output)), main_output(output)
+    del others[next(index for index, one in enumerate(others) if one is main)]
+    return [with_batch_axis(main, batch), *(one.reshape(-1, 1) if one.ndim < 2 else one for one in others)]
 
 
 def _copied(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:

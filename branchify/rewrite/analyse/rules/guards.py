@@ -21,7 +21,7 @@ def guard(op: Op) -> None:
     if isinstance(op.args[1], bool):
         # A branch follows the source's path at the source's width, whatever its own.
         op.dropped = bool(counts)
-    elif _counts_only_channels(op, op.args[0]) and _only_cuts_channels(op.node, op.args[1]):
+    elif _counts_only_channels(op, op.node.all_input_nodes[0]) and _only_cuts_channels(op.node, op.args[1]):
         # As `int(c / 2)` in a channel shuffle, which is then no different from a literal.
         op.dropped = True
     else:
