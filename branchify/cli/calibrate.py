@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from branchify.cli.parsing import DATA_HELP
+from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP
 from branchify.errors import BranchifyError
 from branchify.evaluation.calibration.calibrate import calibrate as fit_predictor
 from branchify.evaluation.calibration.calibrate import require_enough
@@ -30,6 +30,7 @@ def calibrate(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The predictor.", show_default="in the run's folder")
     ] = None,
+    label_column: Annotated[list[str] | None, typer.Option(help=LABEL_COLUMN_HELP)] = None,
     batch_size: Annotated[int, typer.Option(help="Images at a time.")] = 64,
     model: Annotated[str | None, typer.Option(help="package.module:factory, for layers of your own.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
@@ -39,7 +40,7 @@ def calibrate(
     out = _destination(run, file, out)
     with redirect_stdout(sys.stderr):
         network = load(file, build_for_counting(model, None, None) if model else None)
-        validation = validation_data(network, data, split)
+        validation = validation_data(network, data, split, label_column)
         require_enough(len(validation.images), risk, coverage)
         network.to("cuda" if torch.cuda.is_available() else "cpu")
         batches = validation.batches(batch_size)

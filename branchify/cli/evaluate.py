@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from branchify.cli.parsing import DATA_HELP, RUN_HELP, TASK_HELP
+from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP, RUN_HELP, TASK_HELP
 from branchify.cli.scores import print_summary
 from branchify.errors import BranchifyError
 from branchify.evaluation import exports
@@ -36,9 +36,7 @@ def evaluate(
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots and mistakes.")] = None,
     task: Annotated[TaskKind | None, typer.Option(help=TASK_HELP, metavar="TASK")] = None,
-    label_column: Annotated[
-        list[str] | None, typer.Option(help="A CSV file's column of labels. Repeat it for several.")
-    ] = None,
+    label_column: Annotated[list[str] | None, typer.Option(help=LABEL_COLUMN_HELP)] = None,
     batch_size: Annotated[int, typer.Option(help="Images at a time.")] = 64,
     model: Annotated[str | None, typer.Option(help="package.module:factory, for layers of your own.")] = None,
     predictions: Annotated[Path | None, typer.Option(help="Write each image's prediction as CSV.")] = None,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from branchify._utils.introspect import format_size
-from branchify.cli.parsing import numbers
+from branchify.cli.parsing import LABEL_COLUMN_HELP, numbers
 from branchify.errors import BranchifyError
 from branchify.evaluation.early_exit import early_exit as fit_early_exit
 from branchify.evaluation.validation_data import validation_data
@@ -40,6 +40,7 @@ def export(
         str | None,
         typer.Option(metavar="DIR", help="Labelled images whose val split fits --early-exit or --int8."),
     ] = None,
+    label_column: Annotated[list[str] | None, typer.Option(help=LABEL_COLUMN_HELP)] = None,
     max_drop: Annotated[float, typer.Option(help="The accuracy that early exit may lose.")] = 0.002,
     input_size: Annotated[
         str | None, typer.Option(metavar="C,H,W", help="Of one input.", show_default="the model's own")
@@ -58,10 +59,11 @@ def export(
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
         network = load(file, source)
-        if data and early_exit:
-            network = fit_early_exit(network, validation_data(network, data).batches(), max_drop)
+        validation = validation_data(network, data, label_columns=label_column) if data else None
+        if validation and early_exit:
+            network = fit_early_exit(network, validation.batches(), max_drop)
         shape = size or input_size_of(network)
-        batches = validation_data(network, data).batches(shuffled=True) if data and int8 else None
+        batches = validation.batches(shuffled=True) if validation and int8 else None
         error = export_model(network, out, members=members, input_size=shape, int8=batches)
     change = int8_change_of(out) if int8 else None
     fitted = network.fitted if isinstance(network, EarlyExit) else None

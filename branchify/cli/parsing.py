@@ -9,6 +9,7 @@ from branchify.errors import BranchifyError
 
 MODEL_HELP = "A timm name, torchvision:NAME, paper:NAME, package.module:factory or a saved file."
 DATA_HELP = "Class folders, images/ and masks/, a CSV file of labels, or cifar10, cifar100 or fashion-mnist."
+LABEL_COLUMN_HELP = "A CSV file's column of labels. Repeat it for several."
 RUN_HELP = "A run's folder, a saved model or an ONNX file."
 TASK_HELP = "multiclass, multilabel or regression, for a model that does not record it."
 

@@ -36,12 +36,14 @@ def open_dataset(
     task: str | None = None,
     label_columns: Sequence[str] | None = None,
     classes: Sequence[str] | None = None,
+    learned_columns: Sequence[str] | None = None,
 ) -> LabelledData:
     """
     Args:
         task: What the labels of a label file or of masks mean. By default their values show it.
         label_columns: The columns of a label file to learn.
         classes: A trained model's class names, which show the columns that it learned.
+        learned_columns: The titles of those columns, if the model records them. The file need not have them.
     """
     if task is not None:
         check_choice("task", task, get_args(TaskKind))
@@ -51,7 +53,7 @@ def open_dataset(
     root = check_path(data)
     is_built_in = locate(data) in BUILT_IN
     if root.is_file() and not is_built_in:
-        return open_label_file(root, task, columns, classes or ())
+        return open_label_file(root, task, columns, classes or (), learned_columns or ())
     if not root.is_dir() and not is_built_in:
         raise BranchifyError(
             f"{root} is not a folder or a file. Give a folder with a folder of images for each class, "

@@ -20,6 +20,8 @@ class LabelledData:
     was_divided: bool = False
     task: Task = field(default_factory=Task)
     labels_are_in_names: bool = True
+    label_columns: tuple[str, ...] | None = None  # of a label file
+    mask_values: tuple[int, ...] | None = None  # the pixel value of each class
     # Reads the same folder by the rules of version 0.1.0.
     first_reading: Callable[[], "LabelledData | None"] | None = field(default=None, compare=False, repr=False)
 

@@ -46,7 +46,7 @@ def _values(file: Image.Image, path: Path) -> NDArray[np.uint8]:
 
 
 def values_of(classes: Sequence[str]) -> list[int]:
-    """The pixel value of each class. Classes without names are called by their values."""
+    """Pixel values for a model that records none. Classes without names are called by their values."""
     if all(name.isascii() and name.isdigit() and int(name) <= 255 for name in classes):
         return [int(name) for name in classes]
     return [1] if len(classes) == 1 else list(range(len(classes)))
@@ -64,19 +64,19 @@ def with_masks(splits: dict[str, list[Sample]], folder: Path, task: str | None) 
     surveys = [_survey(s, s.mask.path) for samples in splits.values() for s in samples if s.mask]
     _check_palettes(surveys)
     legend = _legend(_class_values(surveys), folder / NAMES_FILE)
-    classes = tuple(legend.values())
+    classes, values = tuple(legend.values()), tuple(legend)
     if task == "multilabel":
         if len(legend.keys() - {0}) != 1:
             raise BranchifyError(
                 f"A model with one output needs masks of 0 and one other value; these have {list(legend)}."
             )
-        classes = classes[-1:]
+        classes, values = classes[-1:], values[-1:]
     labelled = {
         split: [replace(sample, mask=Mask(sample.mask.path, legend)) for sample in samples if sample.mask]
         for split, samples in splits.items()
     }
     pixel_task = Task("multilabel" if task == "multilabel" else "multiclass", ignore_index=UNLABELLED)
-    return LabelledData(classes, labelled, task=pixel_task, labels_are_in_names=False)
+    return LabelledData(classes, labelled, task=pixel_task, labels_are_in_names=False, mask_values=values)
 
 
 @dataclass(frozen=True)

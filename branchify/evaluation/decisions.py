@@ -1,6 +1,5 @@
 """What abstaining gains, and whether a calibrated model keeps its promises."""
 
-from math import isclose
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from branchify.evaluation.scorers.base import Row, Tally
 from branchify.metrics.classification import binned, mean_gap
 
 _CURVE_POINTS = 100
+_ROUNDING = 1e-3  # in standard deviations, between two engines that run one model
 
 
 def abstaining_scores(confidence: Tensor, errors: Tensor, risk: float) -> Row:
@@ -36,9 +36,6 @@ def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
 
     accepted_errors = decisions["error"][decisions["accept"]]
     accepts_any = len(accepted_errors) > 0
-    # On the very data that a temperature was fitted to, the NLL equals the entropy.
-    fits_exactly = isclose(mean("nll"), mean("entropy"), rel_tol=1e-4)
-    is_own_data = fits_exactly and len(decisions["accept"]) == promised.get("inputs")
     return {
         "nll": mean("nll"),
         "ece": mean_gap(*binned(decisions["confidence"], decisions["accuracy"])),
@@ -51,5 +48,12 @@ def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
         "coverage_interval": share_interval(decisions["covered"]),
         "promised_coverage": promised.get("coverage"),
         "set_size": mean("set_size"),
-        "on_calibration_data": is_own_data,
+        "on_calibration_data": _is_calibration_data(decisions["novelty"], promised),
     }
+
+
+def _is_calibration_data(novelty: Tensor, promised: dict[str, Any]) -> bool:
+    """Novelty was standardised on that data, so there alone its mean is 0 and its deviation 1."""
+    deviation, mean = torch.std_mean(novelty.double(), correction=0)
+    is_standard = max(abs(mean.item()), abs(deviation.item() - 1)) < _ROUNDING
+    return is_standard and len(novelty) == promised.get("inputs")

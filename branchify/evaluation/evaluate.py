@@ -58,7 +58,8 @@ def evaluate(
     promised_risk = (first.info.calibration or {}).get("risk")
     risk = check_fraction("risk", (promised_risk or DEFAULT_RISK) if risk is None else risk)
 
-    dataset = open_dataset(data, _kind_of_labels(first), label_columns, first.info.class_names)
+    kind = _kind_of_labels(first)
+    dataset = open_dataset(data, kind, label_columns, first.info.class_names, first.info.label_columns)
     # No model may be scored on its training images, so one that was trained from these files comes first.
     for each in sorted(models, key=lambda each: each.info.held_out_from != dataset.fingerprint):
         dataset = as_it_was_divided(dataset, each.network)
@@ -85,7 +86,7 @@ def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData
         return dataset.for_training()
     warnings.warn(
         "These are not the files that the model was trained from, so all are scored. "
-        "If its training images are among them, the scores are too high.",
+        "If its training images are among them, scores are too high, and promises made on them are void.",
         stacklevel=3,
     )
     return dataset

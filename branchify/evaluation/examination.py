@@ -1,5 +1,6 @@
 """One model on one split of labelled images."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from branchify.data.images import Images
 from branchify.data.labelled import LabelledData
+from branchify.data.masks import NAMES_FILE
 from branchify.errors import BranchifyError
 from branchify.evaluation.novelty import NoveltyTest
 from branchify.evaluation.observing import Answer, observed
@@ -16,6 +18,7 @@ from branchify.evaluation.scoring import Evaluation
 from branchify.evaluation.trained import Trained
 from branchify.nn.predictor import Predictor
 from branchify.nn.stack import Stack
+from branchify.serialization.onnx_files import OnnxModel
 
 _MOST_OUTPUTS_IN_A_BATCH = 2**25  # a batch of masks has millions for each image
 
@@ -27,6 +30,7 @@ class Examination:
         if not trained.knows_its_task:
             trained.assume(dataset.task.kind)
         _require_the_same_kind(trained, dataset)
+        _warn_of_renumbered_masks(trained, dataset)
         self.trained, self.split, self.samples = trained, split, dataset.splits[split]
         self.classes = _classes(trained, dataset)
         self.task = replace(trained.task, ignore_index=dataset.task.ignore_index)
@@ -46,6 +50,7 @@ class Examination:
             Evaluation.of(self.split, self.classes, names, self.task, parts),
             weights=self._stack_weights(),
             calibration=self.trained.info.calibration,
+            is_scaled=isinstance(self.trained.network, OnnxModel) and self.trained.network.is_calibrated,
             novelty=novelty.scores() if novelty else None,
         )
 
@@ -78,6 +83,20 @@ def _require_the_same_kind(trained: Trained, dataset: LabelledData) -> None:
             f"{trained.title} gives {given}, and the data has {wanted}. "
             "Give data of the kind that the model was trained on."
         )
+
+
+def _warn_of_renumbered_masks(trained: Trained, dataset: LabelledData) -> None:
+    """Masks that lack a class can make the lines of classes.txt fall on other values than in training."""
+    learned = dict(zip(trained.info.class_names or (), trained.info.mask_values or (), strict=False))
+    for name, value in zip(dataset.classes, dataset.mask_values or (), strict=False):
+        if learned.get(name, value) != value:
+            warnings.warn(
+                f"The value {value} of these masks is read as {name!r}, which was {learned[name]} in "
+                "training. If they are numbered as in training, the scores are wrong. Give each value a line "
+                f"in {NAMES_FILE}, starting from 0.",
+                stacklevel=4,
+            )
+            return
 
 
 def _classes(trained: Trained, dataset: LabelledData) -> tuple[str, ...]:

@@ -142,7 +142,7 @@ def _count_decisions(decision: Decision, labels: Tensor) -> Tally:
     log_probs = decision.probs.double().log()
     return ClassScorer.count(log_probs, log_probs[None], labels, Task()) | {
         "estimated_confidence": decision.confidence,
-        "entropy": torch.special.entr(decision.probs.double()).sum(1),
+        "novelty": decision.novelty,
         "accept": decision.accept,
         "covered": decision.label_set.gather(1, labels[:, None])[:, 0],
         "set_size": decision.label_set.sum(1),

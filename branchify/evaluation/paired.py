@@ -76,10 +76,11 @@ def compare(first: "Evaluation", second: "Evaluation") -> PairedComparison:
     differences = {}
     for score in first.scorer.compared:
         # Scaling the temperature of only one would flatter it.
-        if first.decisions and second.decisions and score in ("nll", "brier"):
+        depends_on_temperature = score in ("nll", "brier")
+        if depends_on_temperature and first.decisions and second.decisions:
             differences[f"calibrated_{score}"] = paired_difference(
                 first.decisions[score], second.decisions[score]
             )
-        else:
+        elif not depends_on_temperature or first.is_scaled == second.is_scaled:
             differences[score] = paired_difference(first.scorer.tally[score], second.scorer.tally[score])
     return PairedComparison(len(first.labels), differences)

@@ -45,6 +45,7 @@ class Evaluation:
     risk: float = DEFAULT_RISK
     novelty: dict[str, Any] | None = None
     against: "Evaluation | None" = None  # another model on the same images
+    is_scaled: bool = False  # by a temperature: a calibrated ONNX file has no other logits
 
     @classmethod
     def of(
@@ -123,6 +124,8 @@ class Evaluation:
             document |= abstaining_scores(self.confidence, self.scorer.tally["error"], self.risk)
         if self.decisions:
             document["calibrated"] = calibrated_scores(self.decisions, self.calibration or {})
+        if self.is_scaled:
+            document["temperature_scaled"] = True
         if self.novelty:
             document["novelty"] = self.novelty
         document["per_class"] = self.scorer.per_class()

@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,10 @@ class ValidationData:
 
 
 def validation_data(
-    model: nn.Module, data: str | os.PathLike[str], split: str | None = None
+    model: nn.Module,
+    data: str | os.PathLike[str],
+    split: str | None = None,
+    label_columns: Sequence[str] | None = None,
 ) -> ValidationData:
     info = ModelInfo.of(model)
     if info.preprocessing is None or info.class_names is None:
@@ -44,8 +48,15 @@ def validation_data(
         )
     is_one_logit_of_two_classes = (info.num_classes, len(info.class_names)) == (1, 2)
     kind = "multiclass" if is_one_logit_of_two_classes else info.task and info.task.kind
-    dataset = as_it_was_divided(open_dataset(data, kind, classes=info.class_names), model)
+    dataset = open_dataset(data, kind, label_columns, info.class_names, info.label_columns)
+    dataset = as_it_was_divided(dataset, model)
     chosen = _choose_split(dataset, split)
+    if chosen == UNSPLIT and split_named(Path(data).stem) == "train":
+        warnings.warn(
+            f"By its name, {data} is training data. If the model learned from it, what is fitted on it is "
+            "far too hopeful. Give images that it has not seen.",
+            stacklevel=2,
+        )
     dataset.warn_of_copies(chosen)
     if chosen == "val" and info.chosen_on == dataset.fingerprint:
         warnings.warn(

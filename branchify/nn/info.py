@@ -38,6 +38,8 @@ class ModelInfo:
     preprocessing: Preprocessing | None = None
     input_size: InputSize | None = None  # that the model was planned for
     task: Task | None = None
+    label_columns: tuple[str, ...] | None = None  # those that it learned, if the labels were a CSV file
+    mask_values: tuple[int, ...] | None = None  # each class's pixel value in the masks that it learned
     calibration: dict[str, Any] | None = None  # what `calibrate` promised, and on how much data
     held_out_from: str | None = None  # the fingerprint of the data, if `train` had to divide it
     chosen_on: str | None = None  # that of the data whose validation labels picked this epoch
@@ -74,7 +76,7 @@ class ModelInfo:
         if record.get("version", INFO_VERSION) > INFO_VERSION:
             raise BranchifyError("A newer branchify described this model. Update branchify to use it.")
         known: dict[str, Any] = {field.name: copy.deepcopy(record.get(field.name)) for field in fields(cls)}
-        for name in ("class_names", "input_size"):
+        for name in ("class_names", "input_size", "label_columns", "mask_values"):
             known[name] = None if known[name] is None else tuple(known[name])
         known["task"] = known["task"] and Task(**known["task"])
         known["preprocessing"] = _preprocessing(known["preprocessing"], record.get("pixel_range"))
@@ -87,7 +89,7 @@ class ModelInfo:
 def forget_classes(model: nn.Module) -> None:
     """Drop what was true only of a classifier that has been replaced."""
     vars(model).pop("class_names", None)
-    stale = ("calibration", "chosen_on")
+    stale = ("calibration", "chosen_on", "label_columns", "mask_values")
     vars(model)[_RECORD] = {k: v for k, v in vars(model).get(_RECORD, {}).items() if k not in stale}
 
 

@@ -116,6 +116,8 @@ def make_network(
         class_names=dataset.classes,
         preprocessing=course.preprocessing,
         task=course.task,
+        label_columns=dataset.label_columns,
+        mask_values=dataset.mask_values,
         calibration=None,
         held_out_from=dataset.fingerprint if dataset.was_divided else None,
         pretrained_cfg=_timm_config(info.pretrained_cfg, course.preprocessing, network.num_classes),

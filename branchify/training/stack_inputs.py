@@ -83,7 +83,8 @@ def open_data(
         info.task is not None and not info.task.gives_probabilities and info.task.kind != "multilabel"
     )
     kind = task or (info.task.kind if info.task and is_certain else None)
-    return as_it_was_divided(open_dataset(data, kind, label_columns, info.class_names), model)
+    dataset = open_dataset(data, kind, label_columns, info.class_names, info.label_columns)
+    return as_it_was_divided(dataset, model)
 
 
 def describe(model: nn.Module, changes: dict[str, Any], dataset: LabelledData | None) -> None:

@@ -52,6 +52,45 @@ def test_the_command_fits_what_the_function_does(command, home, run):
     assert found.label_set.equal(expected.label_set) and found.accept.double().mean() > 0.8
 
 
+def write_sheet(file, header, rows):
+    """As a spreadsheet saves it in much of Europe."""
+    lines = [header, *(";".join(map(str, row)) for row in rows)]
+    file.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    return file
+
+
+def test_a_sheet_calibrates_as_its_folders_do(command, home, run, tmp_path):
+    files = sorted(home.glob("fresh/*/*.png"))
+    rows = [(file, file.parent.name, [*COLOURS][index % 3]) for index, file in enumerate(files)]
+    sheet = write_sheet(tmp_path / "labels.csv", "File;Paint;Wall", rows)
+    status, _, err = command("calibrate", run, "--data", sheet)
+    assert status == 2 and "--label-column" in err
+
+    found = command("calibrate", run, "--data", sheet, "--label-column", "paint", "--json")[1]
+    expected = command("calibrate", run, "--data", home / "fresh", "--json")[1]
+    assert json.loads(found) == json.loads(expected)
+
+
+def test_the_column_that_was_learned_is_taken_though_another_has_more_of_its_classes(command, home, tmp_path):
+    def sheet(name, files):
+        rows = [(file, int(file.parent.name == "red"), index % 2) for index, file in enumerate(files)]
+        return write_sheet(tmp_path / name, "File;Ripe;Batch", rows)
+
+    run, learned = tmp_path / "run", sheet("old.csv", sorted(home.glob("data/*/*.png")))
+    train(learned, run, label_columns=["Ripe"])
+    unripe = sheet("new.csv", sorted(home.glob("fresh/[bg]*/*.png")))
+    status, out, _ = command("calibrate", run, "--data", unripe, "--json")
+    assert status == 0 and json.loads(out)["accepted"] == 1
+    scores = json.loads(command("evaluate", run, "--data", unripe, "--json")[1])
+    assert scores["confusion_matrix"] == {"0": {"0": 60}} and scores["calibrated"]["on_calibration_data"]
+
+
+def test_a_folder_called_train_is_questioned(command, home, run, tmp_path):
+    folder = shutil.copytree(home / "fresh", tmp_path / "train")
+    assert "is training data" in command("calibrate", run, "--data", folder)[2]
+    assert "is training data" not in command("calibrate", run, "--data", home / "fresh")[2]
+
+
 def test_a_service_without_torch_decides_as_the_predictor_does(command, home, run, tmp_path):
     assert "at most 5% of what it accepts" in command("calibrate", run, "--data", home / "fresh")[1]
     assert command("export", run, "--calibrated", "--out", tmp_path / "m.onnx")[0] == 0

@@ -159,6 +159,15 @@ def test_an_onnx_file_scores_as_its_model_does(model_file, photos):
     assert outcomes == {"no clear difference"}
 
 
+def test_a_temperature_alone_does_not_make_a_model_better(command, model_file, photos):
+    line = "evaluate", model_file("calibrated.onnx"), "--data", photos, "--against"
+    compared = json.loads(command(*line, model_file("plain.safetensors"), "--json")[1])["comparison"]
+    assert list(compared["scores"]) == ["accuracy"]
+    assert (
+        "This model alone is scored after temperature" in command(*line, model_file("plain.safetensors"))[1]
+    )
+
+
 @pytest.mark.parametrize("file", ["calibrated.safetensors", "calibrated.onnx"])
 def test_decisions_and_sets(file, model_file, predictor, photos, greys, inputs, labels):
     document = branchify.evaluate(model_file(file), photos, novel=greys).to_dict()

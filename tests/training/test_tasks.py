@@ -152,6 +152,28 @@ def test_masks_are_learned(outputs, auxiliary, masks, tmp_path):
     assert 2 * (found & true).sum() / (found.sum() + true.sum()) > 0.9
 
 
+def test_masks_keep_the_values_that_were_learned(tmp_path):
+    data = make_masks(tmp_path / "data", 4)
+    (data / "classes.txt").write_text("soil\nleaf\n")
+
+    def renumber(change):
+        for file in data.glob("masks/*"):
+            Image.fromarray(change(np.array(Image.open(file)))).save(file)
+
+    renumber(lambda mask: mask + 1)
+    train(data, tmp_path / "run", UNet(2, widths=(8, 16, 32)), epochs=0)
+    model = branchify.load(tmp_path / "run/model.safetensors").eval()
+    image = data / "images/0.png"
+    classes = model(branchify.preprocess(model, image))[0].argmax(0)
+    drawn = next(branchify.predict(model, image)).prediction
+    assert set(np.unique(drawn)) <= {1, 2} and np.isin(drawn - 1, classes.unique()).all()
+
+    renumber(np.ones_like)  # bare soil, whose 1 would now fall on the second line
+    with pytest.warns(UserWarning) as caught:
+        branchify.evaluate(model, data)
+    assert any("0 of these masks is read as 'soil', which was 1" in str(each.message) for each in caught)
+
+
 def test_what_does_not_suit_the_task_is_refused(tables, masks, data, tmp_path):
     numbers, tags = tables / "numbers.csv", tables / "tags.csv"
     for labels, options, message in [

@@ -35,9 +35,12 @@ class Roles:
     group: Column | None
 
 
-def assign_roles(columns: list[Column], asked: Sequence[str], classes: Sequence[str]) -> Roles:
-    """`asked` are the label columns that the user named, and `classes` a trained model's outputs."""
-    labels = [_called(title, columns) for title in dict.fromkeys(asked)] or _named_after(classes, columns)
+def assign_roles(
+    columns: list[Column], asked: Sequence[str], classes: Sequence[str], learned: Sequence[str]
+) -> Roles:
+    """`asked` are the label columns that the user named. `classes` and `learned` are a trained model's."""
+    labels = [_called(title, columns) for title in dict.fromkeys(asked)]
+    labels = labels or _named_after(learned, columns) or _named_after(classes, columns)
     others = [column for column in columns if column not in labels]
     mask = _titled(_MASK, [column for column in others if _lists_images(column)])
     image = _image_among([column for column in others if column is not mask], columns)
@@ -80,10 +83,11 @@ def _called(title: str, columns: list[Column]) -> Column:
     )
 
 
-def _named_after(classes: Sequence[str], columns: list[Column]) -> list[Column]:
+def _named_after(names: Sequence[str], columns: list[Column]) -> list[Column]:
+    """A column for each name, or none at all."""
     by_title = {name_key(column.title): column for column in columns}
-    named = [by_title[key] for key in map(name_key, classes) if key in by_title]
-    return named if len(named) == len(classes) else []
+    named = [by_title[key] for key in map(name_key, names) if key in by_title]
+    return named if len(named) == len(names) else []
 
 
 def _image_among(candidates: list[Column], columns: list[Column]) -> Column:

@@ -24,13 +24,13 @@ _USUAL_ROWS = 5  # where labels have this many, one with a single row stands out
 
 
 def open_label_file(
-    path: Path, task: str | None, label_columns: Sequence[str], classes: Sequence[str]
+    path: Path, task: str | None, label_columns: Sequence[str], classes: Sequence[str], learned: Sequence[str]
 ) -> LabelledData:
     if path.suffix.lower() in _WORKBOOKS:
         raise BranchifyError(f'{path} is a workbook. Save its sheet as "CSV UTF-8", and give that file.')
     if names_an_image(path.name):
         raise BranchifyError(f"{path} is one image. Give a folder of labelled images, or a CSV file.")
-    roles = _without_unlabelled_test_rows(assign_roles(read_columns(path), label_columns, classes))
+    roles = _without_unlabelled_test_rows(assign_roles(read_columns(path), label_columns, classes, learned))
     # First, so that a row of totals or units is called no image, and not an image without a label.
     files = find_files(roles.image, "images")
     if roles.are_masks:
@@ -40,7 +40,10 @@ def open_label_file(
     splits = _splits(roles, files, labels.fields)
     if not classes:
         _warn_of_slips(labels, roles.labels[0])
-    return LabelledData(labels.classes, splits, task=Task(labels.kind), labels_are_in_names=False)
+    titles = tuple(column.title for column in roles.labels)
+    return LabelledData(
+        labels.classes, splits, task=Task(labels.kind), labels_are_in_names=False, label_columns=titles
+    )
 
 
 def _without_unlabelled_test_rows(roles: Roles) -> Roles:

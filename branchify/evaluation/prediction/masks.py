@@ -20,7 +20,7 @@ class Masks:
     def __init__(self, trained: Trained) -> None:
         _require_one_class_a_pixel(trained)
         self.preprocessing, self.names = trained.preprocessing, trained.names
-        self.values = values_of(self.names)
+        self.values = list(trained.info.mask_values or values_of(self.names))
         if len(self.names) == 1:
             self.names, self.values = ("background", *self.names), [0, *self.values]
 

@@ -37,7 +37,14 @@ def scores(columns: Columns) -> Table:
     for index in range(max(map(len, members))):
         accuracies = (number(own[index] if index < len(own) else None) for own in members)
         rows.append([f"Accuracy of member {index}", *accuracies])
-    return Table([f"{counted(first['images'], 'image')} ({first['split']})", *columns], rows)
+    scaled = [title for title, each in columns.items() if each.get("temperature_scaled")]
+    is_uneven = 0 < len(scaled) < len(columns)
+    note = (
+        f"{scaled[0]} alone is scored after temperature scaling, which lowers its losses and ECE."
+        if is_uneven
+        else ""
+    )
+    return Table([f"{counted(first['images'], 'image')} ({first['split']})", *columns], rows, note)
 
 
 def comparison(document: Document) -> Table | None:
