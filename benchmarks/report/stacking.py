@@ -1,4 +1,4 @@
-"""docs/stacking-results.md: the stacking paper's table and figure at small size, and what stacking costs."""
+"""docs/stacking-results.md: distillation, schedules of snapshots, the paper's table, and the costs."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from benchmarks import record
+from benchmarks.report import trials
 from benchmarks.report.pages import distinct, mean, measured_on, score, table
 from benchmarks.snapshots import BUDGET, RESULTS, SMALL
 
@@ -59,7 +60,7 @@ def data_section(name: str, rows: list[record.Row]) -> str:
     kept = [
         gain("min, budget", "min, last", k) / gain("min, fitted", "min, last", k) for k in ("accuracy", "nll")
     ]
-    return f"""## {name}
+    return f"""### {name}
 
 Over {len(arms["single"])} seeds, stacking at the minima is {100 * gain("min, stacked", "min, equal"):+.1f} points from equal weights,
 {100 * gain("min, stacked", "min, last"):+.1f} from the last snapshot and {100 * gain("min, stacked", "single"):+.1f} from the single model.
@@ -83,7 +84,7 @@ def cost_section() -> str:
     return f"""## Time and memory
 
 Memory is the rise of the resident set, in models, with pages mapped from files. `AveragedModel` is a loop over
-torch's class. Measured with {measured_on(COST)}.
+torch's class. Measured by `python -m benchmarks.stacking_cost` with {measured_on(COST)}.
 
 {table(header, lines)}
 """
@@ -93,12 +94,11 @@ def page(docs: Path) -> str:
     rows = record.read(RESULTS)
     by_data = {name: record.matching(rows, {"data": name}) for name in distinct(rows, "data")}
     plot(by_data, docs / "stacking.png")
-    opening = f"""# What stacking gains and costs
+    paper = f"""## The paper's table
 
-Table I and the temperature figure of *Effective training-time stacking for ensembling of deep neural networks*,
-at small size. Weighting beats equal weights, and four members are nearly enough. But these runs are short and
-underfit, and **one long cycle is more accurate than any stack of short ones**: stack the checkpoints that you have, and do not
-cut a short run into cycles for it.
+This is Table I and the temperature figure of *Effective training-time stacking for ensembling of deep neural networks*,
+at small size. Weighting beats equal weights, and four members are nearly enough. These runs are short and
+underfit, so one long cycle is more accurate than any stack of short ones.
 
 A small ResNet takes {SMALL.cycles * SMALL.cycle_steps} steps of {SMALL.batch_size} on up to {SMALL.train_images:,} images. Weights are fitted on
 {SMALL.held_out_images:,} others, and scored on {SMALL.held_out_images:,} of the test split. Accuracy and ECE are in percent, with the standard
@@ -117,10 +117,9 @@ deviation; cost is in forward passes. Measured with {measured_on(RESULTS)}.
 python -m benchmarks.snapshots Fashion-MNIST fashion-mnist
 python -m benchmarks.cifar_subset CIFAR SUBSET 500 && python -m benchmarks.snapshots "CIFAR-100 subset" SUBSET
 python -m benchmarks.snapshots CIFAR-10 cifar10 --full   # the paper's size, for a GPU; not run
-python -m benchmarks.stacking_cost
-python -m benchmarks.report
 ```
 
 ![Accuracy by the size of the stack, for each tau](stacking.png)
 """
-    return "\n".join([opening, *(data_section(*item) for item in by_data.items()), cost_section()])
+    tables = (data_section(*item) for item in by_data.items())
+    return "\n".join(["# What stacking gains and costs\n", trials.sections(), paper, *tables, cost_section()])
