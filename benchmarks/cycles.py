@@ -143,8 +143,16 @@ def pretrained(cifar: Path, work: Path) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in torch.load(files[0]).items() if not name.startswith("fc.")}
 
 
-def run_folder(work: Path, label: record.Row) -> Path:
-    return work / "-".join(str(label[key]) for key in ("data", "protocol", "schedule", "seed"))
+def trained(data: Data, start: dict[str, Tensor], work: Path, label: record.Row) -> Path:
+    """The folder of a run's snapshots. The run is made if some are missing."""
+    folder = work / "-".join(str(label[key]) for key in ("data", "protocol", "schedule", "seed"))
+    protocol, shares = PROTOCOLS[label["protocol"]], SCHEDULES[label["schedule"]]
+    if len(list(folder.glob("*.pt"))) < len(shares):
+        torch.manual_seed(label["seed"])
+        model = network(data.classes)
+        model.load_state_dict(start if protocol.pretrained else {}, strict=False)
+        fit(model, Augmented(data.train_images, data.classes), protocol, shares, folder)
+    return folder
 
 
 @torch.no_grad()
@@ -176,12 +184,7 @@ def measure(datasets: dict[str, Data], start: dict[str, Tensor], work: Path, see
         rows = record.read(out) if out.exists() else []
         if record.find(rows, label):
             continue
-        torch.manual_seed(seed)
-        model = network(data.classes)
-        model.load_state_dict(start if PROTOCOLS[protocol].pretrained else {}, strict=False)
-        epoch = Augmented(data.train_images, data.classes)
-        fit(model, epoch, PROTOCOLS[protocol], SCHEDULES[schedule], run_folder(work, label))
-        for arm, combined in combinations(data, run_folder(work, label)).items():
+        for arm, combined in combinations(data, trained(data, start, work, label)).items():
             on_val = {f"val_{key}": value for key, value in scores(combined, data.val).items()}
             rows.append(record.rounded(label | {"arm": arm} | scores(combined, data.test) | on_val))
             print(rows[-1], flush=True)

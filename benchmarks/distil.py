@@ -32,10 +32,11 @@ def folds(data: Data, start: dict[str, Tensor], folder: Path, seed: int) -> list
     return sorted(folder.glob("*/*.pt"))
 
 
-def independent(name: str, work: Path, seed: int, seeds: int) -> list[Path]:
+def independent(name: str, data: Data, work: Path, seed: int, seeds: int) -> list[Path]:
     """The one-cycle runs from scratch of this seed and the next two."""
     label = {"data": name, "protocol": "from scratch", "schedule": "one cycle"}
-    folders = (cycles.run_folder(work, label | {"seed": (seed + step) % seeds}) for step in range(MEMBERS))
+    labels = (label | {"seed": (seed + step) % seeds} for step in range(MEMBERS))
+    folders = (cycles.trained(data, {}, work, label) for label in labels)
     return [next(folder.iterdir()) for folder in folders]
 
 
@@ -69,7 +70,7 @@ def main(cifar: Path, fashion: Path, work: Path, seeds: int = 5, results: Path =
         if kind == "folds":
             files = folds(data, start, work / f"{name}-folds-{seed}", seed)
         else:
-            files = independent(name, work, seed, seeds)
+            files = independent(name, data, work, seed, seeds)
         rows += [record.rounded(label | {"arm": arm} | row) for arm, row in arms(data, files, seed).items()]
         record.write(out, record.environment(), rows)
 

@@ -77,6 +77,10 @@ class Trial:
         classes = self.folder.dataset.classes
         return ModelInfo(len(classes), classes, self.folder.preprocessing).attach_to(model)
 
+    @property
+    def trunk(self) -> nn.Module:
+        return nn.Sequential(*list(self.source.children())[:-3])
+
     @cached_property
     def features(self) -> dict[str, Tensor]:
         return self.kept("features", self._trunk_features)
@@ -84,14 +88,13 @@ class Trial:
     def _trunk_features(self) -> dict[str, Tensor]:
         """The training images have one random crop and flip for each epoch."""
         torch.manual_seed(0)
-        trunk = nn.Sequential(*list(self.source.children())[:-3])
         augment = Augment(RECIPE, self.folder.preprocessing, self.source.num_classes)
         pixels, labels = self.folder.pixels("train")
-        views = [run(trunk, augment(pixels, labels)[0]) for _ in range(EPOCHS)]
+        views = [run(self.trunk, augment(pixels, labels)[0]) for _ in range(EPOCHS)]
         features = {"train": torch.stack(views), "train labels": labels}
         for split, count in HELD_OUT.items():
             inputs, labels = self.folder.inputs(split, count)
-            features |= {split: run(trunk, inputs), f"{split} labels": labels}
+            features |= {split: run(self.trunk, inputs), f"{split} labels": labels}
         return features
 
     def start(self, of: Run) -> nn.Module:

@@ -31,13 +31,13 @@ def unseen_pixels(cifar: Path, folder: Folder) -> Tensor:
     return next(images.batches([torch.arange(len(chosen))]))[0]
 
 
-def shifted_features(trial: Trial, cifar: Path, any_run: Run) -> dict[str, Tensor]:
+def shifted_features(trial: Trial, cifar: Path) -> dict[str, Tensor]:
     """Every model has the same frozen trunk, so it runs once."""
     pixels, _ = trial.folder.pixels("test", SHIFTED)
     versions = {shift.__name__: (255 * shift(pixels / 255)).round().byte() for shift in (blurred, noisy)}
     versions["unseen"] = unseen_pixels(cifar, trial.folder)
-    trunk = branchify.load(trial.work / f"{any_run.name}.safetensors").trunk
-    return {name: run(trunk, trial.folder.preprocessing.normalise(each)) for name, each in versions.items()}
+    normalise = trial.folder.preprocessing.normalise
+    return {name: run(trial.trunk, normalise(each)) for name, each in versions.items()}
 
 
 def member_logits(trial: Trial, of: Run, features: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -84,12 +84,12 @@ def tested_runs(rows: list[record.Row], **label: object) -> list[Run]:
 
 
 def main(cifar: Path, work: Path, tuned: Path = finetune.RESULTS, file: Path = RESULTS) -> None:
-    """WORK is that of benchmarks.finetune, and TUNED its results."""
+    """TUNED holds the results of benchmarks.finetune. Models that WORK lacks are trained again."""
     folder = subset("cifar", cifar, work, finetune.TRAIN_IMAGES)
     trial, results = Trial(MODEL, "cifar", folder, work / f"{MODEL}-cifar", tuned), record.read(tuned)
     # The deep ensembles are made of the better plain model.
     plain, branched = tested_runs(results, models=3), tested_runs(results, arm="branched")
-    features = trial.kept("shifted-features", lambda: shifted_features(trial, cifar, branched[0]))
+    features = trial.kept("shifted-features", lambda: shifted_features(trial, cifar))
     arms = {
         "plain": [[one] for one in plain],
         "branched": [[one] for one in branched],
