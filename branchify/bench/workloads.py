@@ -75,9 +75,9 @@ def _laid_out_as_in_training(model: nn.Module, images: Tensor) -> Tensor:
     """Puts the model and the images in channels_last, unless a `view` in the model forbids it."""
     try:
         laid_out = images.contiguous(memory_format=torch.channels_last)
-        model.to(memory_format=torch.channels_last)(laid_out[:2])  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)(laid_out[:2])
     except RuntimeError:
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format)
         return images
     return laid_out
 

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from branchify._utils.checks import check_tolerance
+from branchify._utils.checks import check_choice, check_tolerance
 from branchify.cli import transform_flags as flags
 from branchify.cli.parsing import MODEL_HELP
 from branchify.cli.status import BAD_INPUT, CHECK_FAILED, print_error
@@ -18,6 +18,7 @@ from branchify.cost.audit import audit as audit_models
 from branchify.cost.audit import audit_against_plan
 from branchify.cost.report import Report
 from branchify.errors import BranchifyError
+from branchify.inference.accelerate import ENGINES
 from branchify.models.spec import build_for_counting, build_for_timing, expand
 from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.transform import transform
@@ -37,9 +38,13 @@ def audit(
     shared_groups: flags.SharedGroups = None,
     input_size: flags.InputSize = None,
     widths: flags.Widths = None,
+    engine: Annotated[
+        str | None,
+        flags.transform_option("What --widths latency times in: torch, onnxruntime or openvino.", "auto"),
+    ] = None,
     head: flags.Head = None,
     init: Annotated[
-        str | None, flags.transform_option("How branches start. It changes no cost.", "fresh")
+        str | None, flags.transform_option("fresh or inherit. It changes no cost.", "fresh")
     ] = None,
     seed: Annotated[
         int | None, flags.transform_option("Seed of new weights. It changes no cost.", "none")
@@ -54,6 +59,12 @@ def audit(
     Exit status: 0 within the tolerance, 1 outside it, 2 bad input.
     """
     options = flags.transform_options(locals())
+    if engine is not None:
+        options["engine"] = check_choice("--engine", engine, ENGINES)
+    if init == "fit":
+        raise BranchifyError(
+            "--init fit needs data. Run `branchify train --checkpoint FILE --epochs 0` and audit its model."
+        )
     if as_json and markdown:
         raise BranchifyError("Choose one of --json and --markdown.")
     check_tolerance(tolerance)

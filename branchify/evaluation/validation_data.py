@@ -47,7 +47,8 @@ def validation_data(
             "Use the Python interface, with batches of your own."
         )
     is_one_logit_of_two_classes = (info.num_classes, len(info.class_names)) == (1, 2)
-    kind = "multiclass" if is_one_logit_of_two_classes else info.task and info.task.kind
+    recorded = info.task.kind if info.task else None
+    kind = "multiclass" if is_one_logit_of_two_classes else recorded
     dataset = open_dataset(data, kind, label_columns, info.class_names, info.label_columns)
     dataset = as_it_was_divided(dataset, model)
     chosen = _choose_split(dataset, split)

@@ -65,7 +65,7 @@ class GradientHook:
 
     def __call__(self, scope: nn.Module, args: object, tensor: Tensor) -> None:
         if self.hook and tensor.requires_grad:
-            tensor.register_hook(self.hook)  # type: ignore[no-untyped-call]
+            tensor.register_hook(self.hook)
 
     def __deepcopy__(self, memo: object) -> "GradientHook":
         return self

@@ -38,7 +38,7 @@ class Stack(nn.Module):
 
         With `members` nothing is mixed, and each tensor has a leading axis for the model.
         """
-        if self.kind is None and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
+        if self.kind is None and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             self.settle(task_of(self.members[0], x))
         stacked = stack_members([self._with_logits(member(x), x.shape[0]) for member in self.members])
         return stacked if members else self.combine(stacked)

@@ -97,7 +97,7 @@ def _check_saveable(subnet: Subnet, path: str) -> None:
 
 def _check_hooks(module: nn.Module, path: str) -> None:
     tensors = *module._parameters.values(), *module._buffers.values()
-    if any(isinstance(tensor, nn.parameter.UninitializedTensorMixin) for tensor in tensors):
+    if any(tensor is not None and nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise BranchifyError(f"{path or 'The model'} is lazy and has no shape yet. Run the model once first.")
     # On these a hook cannot be what makes a layer's weight.
     only_calls_others = isinstance(module, Scope | Ensemble)

@@ -69,7 +69,7 @@ class Matcher:
                     "nested tensor. Save it again from a model that has run, or leave it out."
                 )
             if is_lazy(slot := self.slots[name]):
-                slot.materialize(tensor.shape)  # type: ignore[attr-defined]
+                slot.materialize(tensor.shape)
                 self.slots[name] = slot.detach().zero_()
             if tensor.shape != self.slots[name].shape:
                 raise OtherArchitecture(

@@ -53,7 +53,7 @@ def unpickle(path: Path) -> Any:
     # Leaving the context removes its entries, even those that the user had added before.
     with (
         torch.serialization.safe_globals([item for item in _NUMPY + stand_ins if item not in allowed]),
-        torch.sparse.check_sparse_tensor_invariants(),  # type: ignore[no-untyped-call]
+        torch.sparse.check_sparse_tensor_invariants(),
     ):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
 

@@ -76,7 +76,7 @@ def fit_to_labels(
 ) -> None:
     """Fit new Linear layers to the frozen features, so that they do not start from chance."""
     features: dict[Weighted, list[Tensor]] = {layer: [] for layer in layers}
-    hooks = [layer.register_forward_pre_hook(lambda own, x: features[own].append(x[0])) for layer in layers]  # type: ignore[index]
+    hooks = [layer.register_forward_pre_hook(lambda own, x: features[own].append(x[0])) for layer in layers]
     targets = []
     try:
         for inputs, target in batches:

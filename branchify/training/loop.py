@@ -190,7 +190,7 @@ class Trainer:
 def _fastest_layout(model: nn.Module, preprocessing: Preprocessing) -> torch.memory_format:
     """channels_last, unless the model calls `view` in a way that only the usual layout allows."""
     try:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
         model.eval()(torch.zeros(2, *preprocessing.input_size).contiguous(memory_format=torch.channels_last))
     except RuntimeError:
         return torch.contiguous_format

@@ -133,7 +133,7 @@ def _choose_branching(
 
 
 def _branching_of(ensemble: Ensemble, options: TrainingOptions) -> Branching:
-    head = {LinearHead: "linear", AttentionHead: "attention"}.get(type(ensemble.head), "mean")  # type: ignore[call-overload]
+    head = {LinearHead: "linear", AttentionHead: "attention"}.get(type(ensemble.head), "mean")
     branching = Branching(ensemble.plan.groups, ensemble.plan.split, None, head)
     for name, own in asdict(branching).items():
         if getattr(options, name) not in (None, own):

@@ -96,6 +96,6 @@ def _train(job: Job, options: TrainingOptions, prepared: Prepared, fabric: Fabri
         job.network.load_state_dict(best.state_dict())
         ModelInfo.of(best).attach_to(job.network)
         evaluation = trainer.validate()
-    job.network.to(memory_format=torch.contiguous_format).eval().zero_grad()  # type: ignore[call-overload]
+    job.network.to(memory_format=torch.contiguous_format).eval().zero_grad()
     on_first_process(fabric, partial(save, job.network, folder.model_file))
     return evaluation

@@ -41,10 +41,12 @@ def test_json_is_one_document_and_flags_reach_the_transform(run):
     }
 
 
-def test_every_option_of_transform_is_a_flag(run):
+def test_every_option_of_transform_but_its_data_is_a_flag(run):
     _, out, _ = run("--help")
     _, *options = inspect.signature(branchify.transform).parameters
-    assert [name for name in options if f"-{name.replace('_', '-')} " not in out] == []
+    assert [name for name in options if f"-{name.replace('_', '-')} " not in out] == ["data"]
+    status, _, err = run("resnet18", "--init", "fit")
+    assert status == 2 and "train --checkpoint" in err
 
 
 def test_status_is_1_outside_the_tolerance(run):

@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import ptflops
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,6 @@ from torch import nn
 import branchify
 from benchmarks.catalogue import build
 from branchify import BranchifyError
-from branchify.cost import count
 from tests.support import SMALL, Apply, macs_of, params_of, same_weights, small_net
 
 
@@ -108,7 +108,7 @@ def test_what_cannot_be_counted_is_an_error(model, message, capsys):
 
 @pytest.mark.parametrize(("answer", "message"), [(None, "None MACs"), (1000, "counters disagree")])
 def test_a_wrong_answer_from_ptflops_is_an_error(answer, message, monkeypatch):
-    real = count.get_model_complexity_info
-    monkeypatch.setattr(count, "get_model_complexity_info", lambda *a, **k: (answer, real(*a, **k)[1]))
+    real = ptflops.get_model_complexity_info
+    monkeypatch.setattr(ptflops, "get_model_complexity_info", lambda *a, **k: (answer, real(*a, **k)[1]))
     with pytest.raises(BranchifyError, match=message):
         branchify.audit(small_net(), small_net(), input_size=SMALL)

@@ -46,5 +46,5 @@ def warn_if_poor(report: FitReport) -> None:
         warnings.warn(
             f"The ensemble follows its source poorly: {report.summary()}. Give more inputs, split later, "
             "use fewer branches or groups, or fine-tune it before use.",
-            stacklevel=4,
+            stacklevel=5,
         )
