@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import typer
 from filelock import FileLock
-from torch import Tensor
+from torch import Tensor, nn
 
 import branchify
 from benchmarks import cifar_subset, fashion_subset, record
@@ -21,16 +21,7 @@ from benchmarks.cifar_subset import small_resnet
 from branchify import metrics
 
 SEEDS = range(5)
-WIDTH = 16
 BRANCHES = {"plain": 1, "branched": 3}
-SETTINGS = {
-    "recipe": "cifar",
-    "batch_size": 50,
-    "lr": 0.1,
-    "warmup": 0.05,
-    "mix": "both",
-    "label_smoothing": 0.1,
-}
 
 
 @dataclass(frozen=True)
@@ -38,13 +29,15 @@ class Protocol:
     make_subset: Callable[[Path, Path, int], Path]
     classes: int
     train_images: int  # for each class
+    width: int
     epochs: int
     weight_decays: tuple[float, ...]
 
 
 PROTOCOLS = {
-    "cifar": Protocol(cifar_subset.make_subset, 20, 20, 70, (2e-3, 6e-3)),
-    "fashion": Protocol(fashion_subset.make_subset, 10, 20, 90, (2e-3,)),
+    "cifar": Protocol(cifar_subset.make_subset, 20, 100, 32, 60, (2e-3,)),
+    "cifar-short": Protocol(cifar_subset.make_subset, 20, 20, 16, 70, (2e-3, 6e-3)),
+    "fashion": Protocol(fashion_subset.make_subset, 10, 20, 16, 90, (2e-3,)),
 }
 
 
@@ -64,29 +57,30 @@ class Run:
     def folder(self) -> Path:
         return self.work / self.data_name / f"{self.arm}-decay{self.weight_decay}-seed{self.seed}"
 
-    def train(self) -> None:
-        protocol = PROTOCOLS[self.data_name]
-        torch.manual_seed(self.seed)
-        branchify.train(
-            small_resnet(protocol.classes, WIDTH),
-            self.data,
-            self.folder,
-            n=BRANCHES[self.arm],
-            epochs=protocol.epochs,
-            validate_every=protocol.epochs,
-            weight_decay=self.weight_decay,
-            seed=self.seed,
-            resume=True,
-            **SETTINGS,
-        )
+    def trained(self, build: Callable[[], nn.Module] | None = None, **options: object) -> Path:
+        """The model's file, which is made if it is missing. `build` and `options` are for other arms."""
+        protocol, file = PROTOCOLS[self.data_name], self.folder / "model.safetensors"
+        if not file.exists():
+            torch.manual_seed(self.seed)
+            branchify.train(
+                build() if build else small_resnet(protocol.classes, protocol.width),
+                self.data,
+                self.folder,
+                recipe="strong",
+                epochs=protocol.epochs,
+                validate_every=protocol.epochs,
+                weight_decay=self.weight_decay,
+                seed=self.seed,
+                resume=True,
+                **(options if build else {"n": BRANCHES[self.arm]}),
+            )
+        return file
 
 
 @cache
 def outputs(run: Run, split: str) -> tuple[Tensor, Tensor]:
     """The logits and the labels."""
-    if not (run.folder / "model.safetensors").exists():
-        run.train()
-    evaluation = branchify.evaluate(run.folder, run.data, split=split)
+    evaluation = branchify.evaluate(run.trained(), run.data, split=split)
     return evaluation.logits, evaluation.labels
 
 
@@ -141,7 +135,7 @@ def measure_all(data_name: str, source: Path, work: Path, file: Path) -> None:
 
 
 def main(data_name: str, source: Path, work: Path, file: Path | None = None) -> None:
-    """DATA_NAME is cifar or fashion, and SOURCE holds that data set. The runs are kept in WORK."""
+    """DATA_NAME is cifar, cifar-short or fashion, and SOURCE holds that data set. The runs are kept in WORK."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     with FileLock(work / f"{data_name}.lock"):
