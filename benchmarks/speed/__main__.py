@@ -50,7 +50,7 @@ def time(work: Path, file: Path = TIMES, minutes: float = float("inf"), threads:
 
 @app.command()
 def int8(trained: Path, file: Path = INT8) -> None:
-    """Score the source that `benchmarks.tradeoff.networks` left in TRAINED, and an ensemble of it."""
+    """Score a source and an ensemble that `benchmarks.tradeoff.networks` left in TRAINED."""
     rows = [record.rounded(row) for row in int8_accuracy.measure(trained)]
     record.write(file, record.environment("onnxruntime"), rows)
 

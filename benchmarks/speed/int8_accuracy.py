@@ -8,7 +8,7 @@ import torch
 
 import branchify
 from benchmarks.record import Row
-from benchmarks.tradeoff.exporting import inputs
+from benchmarks.tradeoff.networks import CONTENDERS, inputs
 from branchify.inference.int8 import RANGE_INPUTS
 
 
@@ -18,8 +18,7 @@ def measure(trained: Path) -> Iterator[Row]:
     chosen = torch.randperm(len(validation), generator=torch.Generator().manual_seed(0))[:RANGE_INPUTS]
     test = zip(*(tensor.split(100) for tensor in inputs(trained, "test")), strict=True)
     data = [validation[chosen], *test]
-    source = branchify.load(trained / "source-0.safetensors")
-    ensemble = branchify.transform(source, init="fit", data=inputs(trained, "train")[0].split(100), seed=0)
-    for name, model in {"Source": source, "Ensemble": ensemble}.items():
+    models = {name: CONTENDERS[name].network(trained, 0) for name in ("source", "branched")}
+    for name, model in zip(("Source", "Ensemble"), models.values(), strict=True):
         fast = branchify.optimize(model, validation[:2], engine="onnxruntime", int8=data)
         yield {"model": name} | asdict(fast.int8)

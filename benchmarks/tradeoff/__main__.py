@@ -12,11 +12,11 @@ ACCURACY, TIMES = record.RESULTS / "tradeoff-accuracy.json", record.RESULTS / "t
 
 
 @app.command()
-def export(work: Path, file: Path = ACCURACY) -> None:
+def export(work: Path, file: Path = ACCURACY, only: list[str] | None = None) -> None:
     """Fit the exits on validation data, write each contender as ONNX, and score those files."""
     rows = record.read(file) if file.exists() else []
-    for label in exporting.labels(work):
-        if not record.find(rows, label):
+    for label in exporting.labels():
+        if not record.find(rows, label) and (not only or label["name"] in only):
             rows.append(record.rounded(label | exporting.export_and_score(work, **label)))
             record.write(file, record.environment("onnxruntime"), rows)
 

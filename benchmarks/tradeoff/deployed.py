@@ -7,15 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.record import Row
+from benchmarks.tradeoff.networks import deep_ensemble_seeds
 from branchify._utils.engine_imports import import_onnxruntime
 from branchify.inference.onnx_engines import session_options
 
 Runner = Callable[[np.ndarray], np.ndarray]
-DEEP_ENSEMBLE, CASCADE = ("source-0", "source-1", "source-2"), ("half", "source-0")
+CASCADE = ("half", "source")
 
 
-def onnx_file(work: Path, name: str, max_drop: float | None = None) -> Path:
-    return work / (f"{name}.onnx" if max_drop is None else f"{name}-exit{max_drop}.onnx")
+def onnx_file(work: Path, name: str, seed: int, max_drop: float | None = None) -> Path:
+    exits = "" if max_drop is None else f"-exit{max_drop}"
+    return work / f"{name}-{seed}{exits}.onnx"
 
 
 @cache
@@ -43,9 +45,10 @@ def cascade(first: Runner, second: Runner, threshold: float) -> Runner:
 
 
 def runner(work: Path, row: Row) -> Runner:
+    seed = row["seed"]
     if row["name"] == "deep ensemble":
-        members = [session(onnx_file(work, name)) for name in DEEP_ENSEMBLE]
+        members = [session(onnx_file(work, "source", each)) for each in deep_ensemble_seeds(seed)]
         return lambda images: sum(member(images) for member in members) / len(members)
     if row["name"] == "cascade":
-        return cascade(*(session(onnx_file(work, name)) for name in CASCADE), row["threshold"])
-    return session(onnx_file(work, row["name"], row["max_drop"]))
+        return cascade(*(session(onnx_file(work, name, seed)) for name in CASCADE), row["threshold"])
+    return session(onnx_file(work, row["name"], seed, row["max_drop"]))

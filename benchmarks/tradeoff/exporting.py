@@ -1,6 +1,5 @@
 """Write each contender as ONNX, and score the very files that are timed."""
 
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,48 +10,36 @@ import branchify
 from benchmarks.record import Row
 from benchmarks.shifts import SHIFTS
 from benchmarks.tradeoff import deployed
-from benchmarks.tradeoff.networks import CONTENDERS, PREPROCESSING, images_of
+from benchmarks.tradeoff.networks import CONTENDERS, SIZE, inputs
 from branchify import metrics
 
 MAX_DROPS = (0.002, 0.01)
 WITH_EXITS = ("branched", "distilled")
 
 
-class MeanOfMembers(nn.Module):
-    def __init__(self, packed: nn.Module) -> None:
-        super().__init__()
-        self.packed = packed
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.packed(x).mean(1)
-
-
-def labels(work: Path) -> list[Row]:
-    """The contenders whose networks have been trained, each after those that it is made of."""
-    trained = [name for name in CONTENDERS if (work / f"{name}.safetensors").exists()]
-    whole = [{"name": name, "max_drop": None} for name in (*trained, "deep ensemble")]
-    exiting = ["cascade", *(name for name in WITH_EXITS if name in trained)]
-    return whole + [{"name": name, "max_drop": drop} for name in exiting for drop in MAX_DROPS]
-
-
-@cache
-def inputs(work: Path, split: str, shift: str = "clean") -> tuple[Tensor, Tensor]:
-    images = images_of(work, split)
-    ((pixels, classes),) = images.batches([torch.arange(len(images))])
-    shifted = (255 * SHIFTS[shift](pixels / 255)).round().byte()
-    return PREPROCESSING.normalise(shifted), classes
+def labels() -> list[Row]:
+    """Each contender comes after those that it is made of."""
+    seeds = {name: contender.seeds for name, contender in CONTENDERS.items()}
+    seeds |= {"deep ensemble": seeds["source"], "cascade": min(seeds[name] for name in deployed.CASCADE)}
+    whole = [(name, None) for name in (*CONTENDERS, "deep ensemble")]
+    exiting = [(name, drop) for name in ("cascade", *WITH_EXITS) for drop in MAX_DROPS]
+    return [
+        {"name": name, "seed": seed, "max_drop": drop}
+        for name, drop in whole + exiting
+        for seed in range(seeds[name])
+    ]
 
 
 def logits_of(run: deployed.Runner, images: Tensor) -> Tensor:
     return torch.cat([torch.from_numpy(run(batch.numpy())) for batch in images.split(100)])
 
 
-def export_and_score(work: Path, name: str, max_drop: float | None) -> Row:
-    row: Row = {"name": name, "max_drop": max_drop}
+def export_and_score(work: Path, name: str, seed: int, max_drop: float | None) -> Row:
+    row: Row = {"name": name, "seed": seed, "max_drop": max_drop}
     if name == "cascade":
-        row["threshold"] = _cascade_threshold(work, max_drop)
+        row["threshold"] = _cascade_threshold(work, seed, max_drop)
     elif name != "deep ensemble":
-        row |= _export(work, name, max_drop)
+        row |= _export(work, name, seed, max_drop)
     run = deployed.runner(work, row)
     for split in ("val", "test"):
         images, classes = inputs(work, split)
@@ -60,15 +47,13 @@ def export_and_score(work: Path, name: str, max_drop: float | None) -> Row:
     return row
 
 
-def _export(work: Path, name: str, max_drop: float | None) -> Row:
-    model, figures = branchify.load(work / f"{name}.safetensors"), {}
-    if name == "packed":
-        model = MeanOfMembers(model)
+def _export(work: Path, name: str, seed: int, max_drop: float | None) -> Row:
+    model, figures = CONTENDERS[name].network(work, seed), {}
     if max_drop is not None:
         batches = zip(*(tensor.split(100) for tensor in inputs(work, "val")), strict=True)
         model = branchify.early_exit(model, batches, max_drop)
         figures = {"macs": model.fitted["macs"], "exits": _first_exits(work, model)}
-    branchify.export(model, deployed.onnx_file(work, name, max_drop), input_size=PREPROCESSING.input_size)
+    branchify.export(model, deployed.onnx_file(work, name, seed, max_drop), input_size=SIZE)
     return figures | {"params": sum(parameter.numel() for parameter in model.parameters())}
 
 
@@ -83,11 +68,11 @@ def _first_exits(work: Path, quick: nn.Module) -> dict[str, float]:
     return shares
 
 
-def _cascade_threshold(work: Path, max_drop: float) -> float:
+def _cascade_threshold(work: Path, seed: int, max_drop: float) -> float:
     """The lowest that passes both of `early_exit`'s tests: by the labels, and by the probabilities."""
     images, classes = inputs(work, "val")
     first, second = (
-        logits_of(deployed.session(deployed.onnx_file(work, name)), images) for name in deployed.CASCADE
+        logits_of(deployed.session(deployed.onnx_file(work, name, seed)), images) for name in deployed.CASCADE
     )
     both = (first + second) / 2
     probs = (both / metrics.fit_temperature(both, classes)).softmax(1)

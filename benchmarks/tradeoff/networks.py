@@ -1,6 +1,7 @@
 """The contenders. All train as the runs of `benchmarks.scratch cifar` do, and reuse those."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
@@ -24,30 +25,31 @@ PACKED_MEMBERS = 4
 
 
 def trained(
-    work: Path, arm: str, seed: int = 0, build: Callable[[], nn.Module] | None = None, **options: object
+    work: Path, seed: int, arm: str, build: Callable[[], nn.Module] | None = None, **options: object
 ) -> nn.Module:
     run = scratch.Run("cifar", work, arm, *PROTOCOL.weight_decays, seed)
     return branchify.load(run.trained(build, **options)).eval()
 
 
-def narrowed(work: Path, width: int, seed: int = 0) -> nn.Module:
-    return trained(work, f"width{width}", seed, partial(small_resnet, width=width), n=1)
+def narrowed(work: Path, seed: int, width: int) -> nn.Module:
+    return trained(work, seed, f"width{width}", partial(small_resnet, width=width), n=1)
 
 
-def branched(work: Path, arm: str, alpha: float = 1, **options: object) -> nn.Module:
+def variant(work: Path, seed: int, arm: str, alpha: float = 1, **options: object) -> nn.Module:
     def build() -> nn.Module:
         return branchify.transform(small_resnet(width=PROTOCOL.width), input_size=SIZE, **options)
 
-    return trained(work, arm, build=build, alpha=alpha)
+    return trained(work, seed, arm, build, alpha=alpha)
 
 
-def packed(work: Path) -> nn.Module:
+def packed(work: Path, seed: int) -> nn.Module:
     """Packed-Ensembles (arXiv 2210.09184) at the source's cost: twice its width, in a group for each member.
 
     The groups share nothing, so each is trained as a network of its own and then put in its place.
     """
     width = 2 * PROTOCOL.width
-    members = [narrowed(work, width // PACKED_MEMBERS, seed).state_dict() for seed in range(PACKED_MEMBERS)]
+    seeds = range(seed * PACKED_MEMBERS, (seed + 1) * PACKED_MEMBERS)
+    members = [narrowed(work, each, width // PACKED_MEMBERS).state_dict() for each in seeds]
     network = small_resnet(width=width)
     for path, conv in list(network.named_modules()):
         if isinstance(conv, nn.Conv2d) and conv.in_channels > SIZE[0]:
@@ -65,22 +67,32 @@ def packed(work: Path) -> nn.Module:
     return network.eval()
 
 
-CONTENDERS: dict[str, Callable[[Path], nn.Module]] = {
-    **{f"source-{seed}": partial(trained, arm="plain", seed=seed) for seed in scratch.SEEDS},
-    **{f"branched-{seed}": partial(trained, arm="branched", seed=seed) for seed in scratch.SEEDS},
-    "narrow": partial(narrowed, width=24),
-    "half": partial(narrowed, width=16),
-    "packed": packed,
+@dataclass(frozen=True)
+class Contender:
+    network: Callable[[Path, int], nn.Module]  # of a seed; it is trained if the folder lacks it
+    seeds: int = 1
+
+
+CONTENDERS = {
+    "source": Contender(partial(trained, arm="plain"), len(scratch.SEEDS)),
+    "branched": Contender(partial(trained, arm="branched"), len(scratch.SEEDS)),
+    "narrow": Contender(partial(narrowed, width=24)),
+    "half": Contender(partial(narrowed, width=16), PACKED_MEMBERS),
+    "packed": Contender(packed),
     # More distillation brings each branch closer to the whole, so that fewer inputs need them all.
-    "distilled": partial(branched, arm="distilled", alpha=3),
-    "latency": partial(branched, arm="latency", widths="latency", engine="onnxruntime"),
+    "distilled": Contender(partial(variant, arm="distilled", alpha=3)),
+    "latency": Contender(partial(variant, arm="latency", widths="latency", engine="onnxruntime")),
 }
+
+
+def deep_ensemble_seeds(seed: int) -> list[int]:
+    return [(seed + step) % len(scratch.SEEDS) for step in range(3)]
 
 
 @cache
 def preprocessing(work: Path) -> Preprocessing:
     """Every run measures the same on the training images."""
-    return ModelInfo.of(trained(work, "plain")).preprocessing
+    return ModelInfo.of(trained(work, 0, "plain")).preprocessing
 
 
 @cache
@@ -92,14 +104,16 @@ def inputs(work: Path, split: str, shift: str = "clean") -> tuple[Tensor, Tensor
     return preprocessing(work).normalise(shifted), classes
 
 
-def main(cifar: Path, work: Path, only: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+def main(
+    cifar: Path, work: Path, only: Annotated[list[str] | None, typer.Argument()] = None, first_seed: int = 0
+) -> None:
     """CIFAR holds train/CLASS/ and test/CLASS/. The runs are kept in WORK, and resume."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     PROTOCOL.make_subset(cifar, work / "data-cifar", PROTOCOL.train_images)
     for name in only or CONTENDERS:
-        CONTENDERS[name](work)
-        print("trained", name, flush=True)
+        for seed in range(first_seed, CONTENDERS[name].seeds):
+            CONTENDERS[name].network(work, seed)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Time every contender on the test images, taking turns with the source."""
 
+from collections import defaultdict
 from pathlib import Path
 from time import perf_counter
 
@@ -8,17 +9,19 @@ import torch
 
 from benchmarks.record import Row
 from benchmarks.tradeoff import deployed
-from benchmarks.tradeoff.exporting import inputs
+from benchmarks.tradeoff.networks import inputs
 
 BATCHES = (1, 16)
 TURN = 80  # images that one contender runs before the next takes over
-SOURCE = ("source-0", None)
+SOURCE = ("source", None)
 
 
 def measure(work: Path, contenders: list[Row], seconds: float) -> list[Row]:
     images, _ = inputs(work, "test")
     shuffled = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(0))]
-    runners = {(row["name"], row["max_drop"]): deployed.runner(work, row) for row in contenders}
+    runners = defaultdict(list)
+    for row in contenders:
+        runners[row["name"], row["max_drop"]].append(deployed.runner(work, row))
     rows = []
     for batch in BATCHES:
         times = _take_turns(runners, shuffled, batch, seconds)
@@ -28,13 +31,14 @@ def measure(work: Path, contenders: list[Row], seconds: float) -> list[Row]:
 
 
 def _take_turns(runners: dict, images: torch.Tensor, batch: int, seconds: float) -> dict:
-    """For each contender, the seconds of every call as (turns, calls). Every image is run at least once."""
+    """For each contender, the seconds of every call as (turns, calls). Its seeds share the turns."""
     times = {key: [] for key in runners}
     deadline = perf_counter() + seconds
     while perf_counter() < deadline:
         for part in images.split(TURN):
             batches = [chunk.numpy() for chunk in part.split(batch)]
-            for key, run in runners.items():
+            for key, seeds in runners.items():
+                run = seeds[len(times[key]) % len(seeds)]
                 run(batches[0])  # brings its weights back into the cache
                 times[key].append([_timed(run, chunk) for chunk in batches])
     return {key: np.array(calls) for key, calls in times.items()}
