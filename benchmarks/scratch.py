@@ -135,7 +135,7 @@ def measure_all(data_name: str, source: Path, work: Path, file: Path) -> None:
 
 
 def main(data_name: str, source: Path, work: Path, file: Path | None = None) -> None:
-    """DATA_NAME is cifar, cifar-short or fashion, and SOURCE holds that data set. The runs are kept in WORK."""
+    """DATA_NAME is cifar, cifar-short or fashion. SOURCE holds that data set, and WORK keeps the runs."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     with FileLock(work / f"{data_name}.lock"):
