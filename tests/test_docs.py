@@ -2,8 +2,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
+import branchify
 from benchmarks.report import __main__ as report
+from tests.support import small_net
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,10 +33,24 @@ def test_the_pages_of_measurements_match_the_recorded_results(tmp_path):
         assert (tmp_path / f"{name}.md").read_bytes() == (report.DOCS / f"{name}.md").read_bytes()
 
 
-def test_the_readme_example_predicts_as_its_ensemble_does(tmp_path, monkeypatch):
+def test_the_readme_example_keeps_a_trained_models_answers(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    labels = torch.randint(3, (900,))
+    images = torch.randn(900, 3, 8, 8) + torch.eye(3)[labels, :, None, None]  # the brightest channel
+    train, val, unseen = (
+        DataLoader(part, 50) for part in random_split(TensorDataset(images, labels), [300] * 3)
+    )
+    model = small_net(classes=3)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for batch, answers in [*train] * 8:
+        optimizer.zero_grad()
+        cross_entropy(model(batch), answers).backward()
+        optimizer.step()
+
     monkeypatch.chdir(tmp_path)
     (example,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
-    names = {}
+    batch, answers = next(iter(unseen))
+    names = {"model": model.eval(), "train_loader": train, "val_loader": val, "images": batch}
     exec(example, names)
-    expected = names["ens"].eval()(names["images"])
-    assert names["fast"](names["images"]).allclose(expected, atol=1e-4)
+    assert names["out"].label.equal(answers) and names["out"].accept.sum() > 40
+    assert branchify.load("predictor.safetensors")(batch).accept.equal(names["out"].accept)

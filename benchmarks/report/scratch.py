@@ -3,10 +3,14 @@
 from benchmarks import record
 from benchmarks.paired import difference
 from benchmarks.report.pages import mean, measured_on, score, table
-from benchmarks.scratch import PROTOCOLS, WIDTH, results_file
+from benchmarks.scratch import PROTOCOLS, results_file
 
 LARGER = record.RESULTS / "accuracy-scratch.json"
-DATA_NAMES = {"cifar": "CIFAR-100 subset", "fashion": "Fashion-MNIST"}
+DATA_NAMES = {
+    "cifar": "CIFAR-100 subset",
+    "cifar-short": "CIFAR-100, small",
+    "fashion": "Fashion-MNIST, small",
+}
 COLUMNS = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "scaled_nll": "NLL, scaled"}
 ARMS = ("plain", "branched", "deep ensemble")
 CHOSEN_DECAY = {"weight_decay": 0.005}
@@ -36,7 +40,7 @@ def larger_runs() -> str:
         ]
         for title, changes in ABLATIONS.items()
     ]
-    return f"""### A network that overfits
+    return f"""### The paper's recipe
 
 A ResNet of 27 MMACs learns 100 images a class of the CIFAR-100 subset, for 80 epochs of the `cifar` recipe. Both sides
 chose a weight decay of 0.005 on validation, out of three. Each row is three runs, and no two deep ensembles share a member.
@@ -76,6 +80,8 @@ def against_deep_ensembles(arms: dict[str, list[record.Row]]) -> list[record.Row
 def strong_runs() -> str:
     lines, gaps, everything = [], [], []
     for name, title in DATA_NAMES.items():
+        if not results_file(name).exists():
+            continue
         rows, protocol = record.read(results_file(name)), PROTOCOLS[name]
         arms, on_training = by_arm(rows, "test"), by_arm(rows, "train")
         for arm, runs in ((arm, runs) for arm, runs in arms.items() if runs):
@@ -95,22 +101,24 @@ def strong_runs() -> str:
         differences = (
             difference(branched, rival, "accuracy").text() if rival else "not measured" for rival in rivals
         )
-        gaps.append([title, protocol.train_images, protocol.epochs, len(branched), *differences])
+        gaps.append(
+            [title, protocol.train_images, protocol.width, protocol.epochs, len(branched), *differences]
+        )
         everything += rows
-    return f"""### Short runs with strong augmentation
+    return f"""### Strong augmentation
 
-A ResNet of width {WIDTH} takes a few hundred steps with CutMix, MixUp and label smoothing on both sides: the settings of the
-[`strong` recipe](training.md#recipes). On the CIFAR-100 subset each side chose between two weight decays on validation.
+A ResNet of five blocks is trained with the [`strong` recipe](training.md#recipes) on both sides: CutMix, MixUp and label smoothing.
+In the small CIFAR-100 runs each side chose between two weight decays on validation. Nothing else was tuned for either.
 The deep ensembles are every three of the plain runs, so they overlap, and their intervals are somewhat too narrow.
 
-{table(["Data", "Images a class", "Epochs", "Seeds", "Branched less plain", "Branched less deep ensemble"], gaps)}
+{table(["Data", "Images a class", "Width", "Epochs", "Seeds", "Branched less plain", "Branched less deep ensemble"], gaps)}
 
 {table(["Data", "Model", "Runs", "Weight decay", *COLUMNS.values(), "Accuracy on training images"], lines)}
 
 Measured with {measured_on(everything)}.
 
 ```sh
-python -m benchmarks.scratch cifar CIFAR WORK       # CIFAR has train/CLASS/ and test/CLASS/
+python -m benchmarks.scratch cifar CIFAR WORK       # or cifar-short. CIFAR has train/CLASS/ and test/CLASS/
 python -m benchmarks.scratch fashion FASHION WORK   # FASHION has the four IDX files
 ```
 """
@@ -129,4 +137,4 @@ Branching pays where the plain network overfits. In short runs under strong augm
 A deep ensemble is three plain models at three times the cost. Scores are on test images, with the standard deviation over runs;
 "scaled" is after a temperature fitted on validation. A difference is in points of accuracy, with its 95% interval over seeds.
 """
-    return "\n".join([opening, larger_runs(), strong_runs(), loading()])
+    return "\n".join([opening, strong_runs(), larger_runs(), loading()])

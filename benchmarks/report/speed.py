@@ -121,7 +121,7 @@ source. The aim is at most {LATENCY:.2f}, with at least 90% of the source's para
 
 ## INT8
 
-A small trained ResNet, and the ensemble that `init="fit"` makes of it. Each is [quantized](inference.md#int8) on 256
+A small ResNet and its ensemble, both [trained from scratch](accuracy.md#strong-augmentation). Each is [quantized](inference.md#int8) on 256
 validation images and scored in ONNX Runtime on {record.read(INT8)[0]["inputs"]:,} test images from 20 classes of CIFAR-100. One seed.
 
 {int8_accuracy()}
@@ -142,7 +142,7 @@ pip install ".[openvino]"
 rm -f benchmarks/results/speed.json
 python -m benchmarks.speed export work   # writes the ONNX files
 python -m benchmarks.speed time work     # on a quiet machine; it resumes
-python -m benchmarks.tradeoff.networks CIFAR100 trained source-0
+python -m benchmarks.tradeoff.networks CIFAR100 trained source branched
 python -m benchmarks.speed int8 trained
 python -m benchmarks.report
 ```

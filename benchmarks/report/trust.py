@@ -81,15 +81,14 @@ the branched model's gain over the plain one as a share of the deep ensemble's, 
 
 ## Method
 
-The models are the five seeds of [the fine-tuned ResNet-18](accuracy.md#fine-tuning) on 20 classes of CIFAR-100. The plain
-one is the better of the two there on validation data, and a deep ensemble is three of its seeds. The 1,000 validation
-images that calibrate them also chose their learning rates. There are 2,000 clean test images. Half of them were
-blurred (by one pixel of the original 32), and given noise (a standard deviation of 0.08); 1,000 images come from the
+The models are the five seeds of [the from-scratch benchmark](accuracy.md#strong-augmentation), on 20 classes of CIFAR-100.
+A deep ensemble is three of the plain ones. Each is calibrated on 4,000 validation images that chose nothing else, and tried on
+2,000 test images: clean, blurred by one pixel, and with noise of a standard deviation of 0.08. Another 2,000 images come from the
 other 80 classes. The intervals cover the seeds, and not the choice of images.
 
 ```sh
-python -m benchmarks.trust CIFAR WORK
+python -m benchmarks.trust CIFAR WORK   # after benchmarks.scratch cifar
 ```
 
-Measured on {measured_on(RESULTS)}.
+Measured with {measured_on(RESULTS)}.
 """
