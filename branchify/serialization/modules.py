@@ -107,7 +107,11 @@ def _check_hooks(module: nn.Module, path: str) -> None:
             "which is code and cannot be saved. Remove it first, or save the state_dict."
         )
     if any(hook_tables(module)):
-        warnings.warn(f"The hooks of {path or 'the model'} are not saved.", stacklevel=2)
+        warnings.warn(
+            f"The hooks of {path or 'the model'} are not saved. If they change a value, register them again "
+            "after loading, or the outputs will differ.",
+            stacklevel=2,
+        )
 
 
 class Reader:

@@ -1,6 +1,5 @@
 """The classes and functions that a file may name. Nothing is ever imported because a file asks for it."""
 
-import inspect
 import sys
 import tomllib
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from branchify.nn.operations import function_names, functions
 from branchify.nn.predictor import Predictor
 from branchify.nn.stack import Stack
 from branchify.nn.task import Task
+from branchify.serialization.own_code import called_by
 
 # One line here makes a module or a dataclass of ours saveable. The names are part of the file format: they
 # stay, wherever the classes move. A field that is added later needs a default.
@@ -92,9 +92,10 @@ class Names:
 
     def __init__(self, source: nn.Module | None) -> None:
         kinds = {type(module) for module in source.modules()} if source is not None else set()
-        self._own: dict[str, Any] = {
-            name_of(item): item for kind in kinds for item in (kind, *_called_by(kind))
-        }
+        called = (
+            item for kind in kinds if not kind.__module__.startswith(_LIBRARIES) for item in called_by(kind)
+        )
+        self._own: dict[str, Any] = {name_of(item): item for item in (*kinds, *called)}
 
     def module_class(self, name: str) -> type[nn.Module]:
         found = _OURS.get(name) or _library_class(name, "layers", "networks") or self._from_source(name)
@@ -115,12 +116,3 @@ class Names:
         if len(namesakes) != 1:
             raise NeedsSource(name)
         return namesakes[0]
-
-
-def _called_by(kind: type[nn.Module]) -> list[Callable[..., Any]]:
-    """The functions that a module's forward calls by name, such as those hidden with torch.fx.wrap."""
-    forward = inspect.unwrap(kind.forward)
-    if not inspect.isfunction(forward) or kind.__module__.startswith(_LIBRARIES):
-        return []
-    named = (forward.__globals__.get(name) for name in forward.__code__.co_names)
-    return [item for item in named if inspect.isfunction(item)]

@@ -1,6 +1,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import timm
@@ -16,6 +17,7 @@ from branchify.models.paper import NETWORKS
 from branchify.nn.info import ModelInfo
 from branchify.nn.predictor import Predictor
 from branchify.serialization import header
+from branchify.serialization.own_code import called_by
 from tests.serialization.support import edit_metadata
 from tests.support import SMALL, same_weights, small_net
 
@@ -181,3 +183,41 @@ def test_a_file_passes_each_migration_after_its_own_format(path, monkeypatch):
     )
     assert old == {"branchify": "0.1.0", "marked": "yes"}
     assert new == header.installed_libraries() | {"marked": "yes"}
+
+
+class Answer(NamedTuple):
+    logits: torch.Tensor
+    squashed: torch.Tensor
+
+
+@torch.fx.wrap
+def squash(x):
+    return x / (1 + x.abs().max().item())
+
+
+def squash_each(values):
+    return [squash(value) for value in values]
+
+
+class Indirect(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = small_net()
+
+    def forward(self, x):
+        return self.answer(self.net(x))
+
+    def answer(self, logits):
+        return Answer(logits, *squash_each([logits]))
+
+    def unreached(self):
+        return edit_metadata
+
+
+def test_the_source_supplies_what_its_forward_reaches_through_helpers(images, path):
+    ensemble = branchify.transform(Indirect(), n=1, input_size=SMALL).eval()
+    branchify.save(ensemble, path)
+    found = branchify.load(path, model=Indirect())(images)
+    assert type(found) is Answer
+    torch.testing.assert_close(found, ensemble(images), rtol=0, atol=0)
+    assert set(called_by(Indirect)) == {Answer, squash, squash_each}
