@@ -164,3 +164,12 @@ def test_rule_that_does_not_fit_names_the_layer_and_the_cause(arguments, cause):
 def test_bad_rule_is_refused_at_once(layer, arguments, message):
     with pytest.raises(BranchifyError, match=message):
         register_rule(layer, **arguments)
+
+
+@pytest.mark.parametrize("constrained", [nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm])
+def test_a_refusal_names_the_weight_norm_that_holds_the_widths(constrained):
+    source = small_net()
+    for block in source.stage3:
+        constrained(block[0])
+    with pytest.raises(BranchifyError, match=r"Conv2d with weight norm.*remove_parametrizations"):
+        branchify.transform(source, input_size=SMALL, split="stage3")

@@ -231,3 +231,14 @@ def test_detectors_and_bare_backbones_are_refused_with_what_is_supported(build, 
         model = build()
     with pytest.raises(BranchifyError, match=f"{cause}.*Supported are CNNs"):
         branchify.transform(model)
+
+
+def test_a_waveform_reaches_the_convs_as_a_spectrogram():
+    def forward(m, x):
+        return m.net(torch.stft(x[:, 0], 32, 16, window=m.window, return_complex=True).abs()[:, None])
+
+    source = Apply(forward, net=small_net(channels=1), window=torch.hann_window(32)).eval()
+    sounds = torch.randn(2, 1, 400)
+    rebuilt = branchify.transform(source, n=1, init="inherit", input_size=(1, 256))
+    torch.testing.assert_close(rebuilt(sounds), source(sounds))
+    assert_parity(source, branchify.transform(source, input_size=(1, 256)), (1, 256))

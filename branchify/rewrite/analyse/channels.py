@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate, map_arg
+from torch.nn.utils import parametrize
 
+from branchify._utils.introspect import own_tensors
 from branchify.rewrite.analyse.rules import find_rule
 from branchify.rewrite.analyse.rules.pointwise import channel_counts_in
 from branchify.rewrite.analyse.rules.registry import Dims, Op, ResizableLayer, Unsupported
@@ -14,6 +16,8 @@ from branchify.rewrite.analyse.widths import fix, new_width, spaces_in, tie
 from branchify.rewrite.trace.classifier import is_record, output_nodes
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
+
+REPARAMETRISED = " with weight norm, spectral norm or pruning"
 
 
 @dataclass
@@ -98,10 +102,18 @@ def _keep_widths(op: Op, channels: Channels) -> Any:
     touched = channel_counts_in(op.symbolic(op.node.all_input_nodes))
     fix(touched)
     if touched or (op.module is not None and op.module.state_dict()):
-        channels.unknown[op.node] = op.name
+        channels.unknown[op.node] = op.name + REPARAMETRISED * _computes_its_weight(op.module)
     if tensors_in(op.result) and (macs := op.measure_macs()):
         channels.macs[op.node] = (macs,)
     return map_aggregate(op.result, lambda item: tuple(item.shape) if isinstance(item, Tensor) else item)
+
+
+def _computes_its_weight(module: nn.Module | None) -> bool:
+    """torch's older utilities leave a plain tensor as the weight, and make it again in a hook."""
+    if module is None:
+        return False
+    is_made_by_a_hook = bool(module._forward_pre_hooks) and "weight" in dict(own_tensors(module))
+    return parametrize.is_parametrized(module) or (is_made_by_a_hook and "weight" not in module._parameters)
 
 
 def _fix_layers_used_otherwise(channels: Channels) -> None:

@@ -45,6 +45,8 @@ def outline(graph: fx.Graph, skeleton: nn.Module) -> Outline:
     starts: dict[str, int] = {}
     rank = spatial_rank(skeleton)
     is_dense = any(prod(output.shape[2:]) > 1 for output in tensors_in(returned(graph)))
+    weighted = [position for position, node in enumerate(nodes) if _is_weighted(node, skeleton)]
+    first_conv = next((nodes[i] for i in weighted if _makes_a_map(nodes[i], skeleton, rank)), None)
     for position, node in enumerate(nodes):
         for path in enclosing(node):
             starts.setdefault(path, position)
@@ -52,9 +54,16 @@ def outline(graph: fx.Graph, skeleton: nn.Module) -> Outline:
         if sources and tensors_in(facts(node).value):
             finest = min(sources, key=strides.__getitem__)
             module = module_of(node, skeleton)
-            strides[node] = strides[finest] * _shrinkage(node, finest, module, rank, is_dense)
-    weighted = [position for position, node in enumerate(nodes) if _is_weighted(node, skeleton)]
+            # A front end, such as a spectrogram, may flatten the input on its way to the first map.
+            before = 1 if node is first_conv and strides[finest] == POOLED else strides[finest]
+            strides[node] = before * _shrinkage(node, finest, module, rank, is_dense)
     return Outline(nodes, strides, weighted, starts, is_dense)
+
+
+def _makes_a_map(node: fx.Node, skeleton: nn.Module, rank: int) -> bool:
+    module = module_of(node, skeleton)
+    is_conv = isinstance(module, nn.modules.conv._ConvNd) and len(module.kernel_size) == rank
+    return is_conv and any(prod(output.shape[2:]) > 1 for output in tensors_in(facts(node).value))
 
 
 def _is_weighted(node: fx.Node, skeleton: nn.Module) -> bool:

@@ -4,7 +4,7 @@ from torch import fx
 
 from branchify.errors import BranchifyError
 from branchify.nn.plan import Cost, Plan
-from branchify.rewrite.analyse.channels import Channels
+from branchify.rewrite.analyse.channels import REPARAMETRISED, Channels
 from branchify.rewrite.analyse.rules.registry import Op
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.widths import Width, size_of, spaces_in
@@ -36,6 +36,11 @@ def _layers_without_a_rule(channels: Channels, split: Split) -> str | None:
     unknown = dict.fromkeys(channels.unknown[n] for n in split.eval_cut.tail if n in channels.unknown)
     if not unknown:
         return None
+    if any(name.endswith(REPARAMETRISED) for name in unknown):
+        return (
+            f"No rule resizes {', '.join(unknown)}. Make such weights plain with remove_parametrizations, "
+            "remove_weight_norm or prune.remove from torch.nn.utils, and apply it again to the ensemble."
+        )
     return (
         f"No rule resizes {', '.join(unknown)}, so the channels there keep their width; "
         "branchify.register_rule adds one."
