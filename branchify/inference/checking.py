@@ -64,6 +64,7 @@ class Reference:
 
     def check(self, run: Runner, tolerance: float, what: str) -> float:
         """The largest error, as a share of the largest value in that output. Too much is a BranchifyError."""
+        self._require_repeatable(tolerance)
         errors = [0.0]
         for inputs, outputs in self._cases:
             place = f"The {what}, at a batch of {len(inputs[0])},"
@@ -82,6 +83,16 @@ class Reference:
                 else:
                     _check_decisions(found, expected, shaken, tolerance, place)
         return max(errors)
+
+    def _require_repeatable(self, tolerance: float) -> None:
+        """A model's own randomness would pass for rounding, and excuse any error."""
+        inputs, outputs = self._cases[0]
+        again = tensors_in(self.run(inputs))
+        if any(a.is_floating_point() and _gap(a, b) > tolerance for a, b in zip(again, outputs, strict=True)):
+            raise BranchifyError(
+                "In eval mode the model gives other outputs on each call, so nothing can be checked against "
+                "it. Turn off what is random, such as a dropout without training=self.training."
+            )
 
     def _shaken(self, inputs: Tensors, index: int, strength: float) -> Tensor:
         """One output from several runs, with noise added to the inputs and to what each layer gives."""

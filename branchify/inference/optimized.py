@@ -43,12 +43,14 @@ class Optimized(nn.Module):
         if not isinstance(x, Tensor):
             raise BranchifyError(f"Expected a tensor; got {type(x).__name__}.")
         is_same_kind = x.is_floating_point() if like.is_floating_point() else x.dtype == like.dtype
-        if x.shape[1:] != like.shape[1:] or x.device != like.device or not is_same_kind or not len(x):
+        if x.shape[1:] != like.shape[1:] or x.device != like.device or not is_same_kind:
             raise BranchifyError(
                 f"This module was optimized for batches of {format_size(like.shape[1:])} in {like.dtype} on "
                 f"{like.device}; got {tuple(x.shape)} in {x.dtype} on {x.device}. "
                 "Optimize the model again with such an example."
             )
+        if not len(x):
+            raise BranchifyError("The batch is empty, and an optimized module needs one input or more.")
 
     def extra_repr(self) -> str:
         timed = [f"{name}: {milliseconds:.3g} ms" for name, milliseconds in self.milliseconds.items()]

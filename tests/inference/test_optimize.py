@@ -210,3 +210,9 @@ def test_misuse_of_the_result_is_named(images, tmp_path):
 @pytest.mark.zoo
 def test_compiled(ensemble):
     optimized_faithfully(ensemble, compile=True)
+
+
+def test_a_model_that_is_random_in_eval_mode_is_named_as_that():
+    model = Apply(lambda m, x: m.fc(F.dropout(x.flatten(1))), fc=nn.Linear(12, 3))
+    with pytest.raises(BranchifyError, match="other outputs on each call"):
+        optimize(model, torch.randn(2, 3, 2, 2))
