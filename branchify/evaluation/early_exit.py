@@ -75,7 +75,7 @@ class _Validation:
         self.plan, self.task, like = ensemble.plan, task, first_weight(ensemble)
         members, combined, labels = [], [], []
         for batch in batches:
-            inputs = inputs_of(batch).to(like)
+            inputs = inputs_of(batch).to(like, copy=True)
             outputs = main_output(ensemble(inputs, members=True)).reshape(self.plan.n, len(inputs), -1)
             members.append(outputs.float().cpu())
             combined.append(ensemble.head(outputs).float().cpu())

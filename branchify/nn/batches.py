@@ -42,8 +42,10 @@ def _part(batch: Any, position: int, keys: tuple[str, ...]) -> Tensor:
 def forward(model: nn.Module, inputs: Tensor) -> Tensor:
     """The model's main output, with its batch axis, from inputs on any device and in any precision."""
     like = first_weight(model)
+    # A copy, since a model may normalise its input in place.
+    given = inputs.to(like.device, like.dtype if inputs.is_floating_point() else None, copy=True)
     try:
-        output = model(inputs.to(like.device, like.dtype if inputs.is_floating_point() else None))
+        output = model(given)
     except (RuntimeError, ValueError, AssertionError) as error:
         raise BranchifyError(
             f"The model does not run on a batch of shape {tuple(inputs.shape)} ({summarise(error)})."

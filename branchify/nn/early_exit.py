@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from branchify.nn.ensemble import Ensemble
-from branchify.nn.outputs import main_output
+from branchify.nn.outputs import as_rows, main_output
 from branchify.nn.task import Task
 
 # A stage gives its answer. All but the last add which inputs are in doubt, and what the next one needs.
@@ -69,7 +69,7 @@ class ExitStage(nn.Module):
             features = tuple(value for value in as_tuple(crossing) if isinstance(value, Tensor))
         else:
             members, crossing = list(first.unbind(1)), self._as_the_trunk_gave(features)
-        members.append(main_output(self.branch(crossing)).reshape(-1, self.classes))
+        members.append(as_rows(main_output(self.branch(crossing)), self.classes))
 
         if self.head is not None:
             by_branch = [members[self.order.index(branch)] for branch in range(len(members))]

@@ -40,6 +40,8 @@ def find_feature_maps(ensemble: nn.Module, input_size: Sequence[int]) -> list[Fe
     try:
         return dry_run(ensemble, tuple(input_size), _in_both_modes)
     except RunFailed as failure:
+        if isinstance(failure.__cause__, BranchifyError):
+            raise failure.__cause__ from None
         raise BranchifyError(f"The ensemble does not run at its own input size: {failure}.") from failure
 
 
@@ -62,23 +64,39 @@ def _last_map(program: Program, classifier: int, values: list[Sequence[Any]], ra
     first = values[0]
     tensors = [step for step in _sources_of(program, classifier) if _is_batch(first[step])]
     if not tensors:
-        raise BranchifyError("The branches compute no features before their output. Choose an earlier split.")
+        raise BranchifyError(
+            "Before their classifier the branches compute no features with a row for each input. Choose an "
+            "earlier split. If the model folds frames or crops into the batch, read its maps with a hook."
+        )
     maps = [step for step in tensors if sum(length > 1 for length in first[step].shape[1:]) > 1]
     last_layer = max((step for step in maps if program[step].op == "call_module"), default=0)
     later = [step for step in maps if step >= last_layer]
     # A map that is flattened on its way to the pooling has another rank. So has a map of tokens.
-    step = max([step for step in later if first[step].ndim == rank] or later or tensors[:1])
+    candidates = [step for step in later if first[step].ndim == rank] or later or tensors[:1]
+    # A pooling such as GeM makes maps of its own, and reads sizes or weights between them.
+    step = max([step for step in candidates if not _is_bypassed(program, step, first)] or candidates)
     pooled = next((first[after] for after in tensors if after > step and first[after].ndim == 2), first[step])
     axis = _channel_axis([branch[step] for branch in values], pooled)
-    others = [earlier for earlier, read in last_reads(program).items() if earlier < step < read]
-    batch_sizes = [other for other in others if type(first[other]) is int and first[other] == _BATCH]
     return FeatureMaps(
         step=step,
         axis=axis,
         widths=[branch[step].shape[axis] for branch in values],
-        batch_sizes=batch_sizes,
-        is_bypassed=others != batch_sizes,
+        batch_sizes=[other for other in _read_across(program, step) if _is_batch_size(first[other])],
+        is_bypassed=_is_bypassed(program, step, first),
     )
+
+
+def _read_across(program: Program, step: int) -> list[int]:
+    """The steps before this one that are read after it."""
+    return [earlier for earlier, read in last_reads(program).items() if earlier < step < read]
+
+
+def _is_bypassed(program: Program, step: int, values: Sequence[Any]) -> bool:
+    return not all(_is_batch_size(values[other]) for other in _read_across(program, step))
+
+
+def _is_batch_size(value: object) -> bool:
+    return type(value) is int and value == _BATCH
 
 
 def _sources_of(program: Program, index: int) -> list[int]:

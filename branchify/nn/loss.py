@@ -1,6 +1,7 @@
 """Equations 5 to 11 of Lee and Lee (arXiv 2408.02307), for any task."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from operator import call
 from typing import Any
@@ -12,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from branchify._utils.checks import check_number
 from branchify.errors import BranchifyError
-from branchify.nn.task import CLASS_AXIS, Task, TaskKind
+from branchify.nn.outputs import is_one_pixel
+from branchify.nn.task import CLASS_AXIS, Task, TaskKind, ends_out_of_sight
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
@@ -36,6 +38,7 @@ class SelfDistillationLoss(nn.Module):
     """
 
     weight: Tensor | None
+    _has_seen_logits = False
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class SelfDistillationLoss(nn.Module):
             target: Class indices, (B, ...), or probabilities, tags or numbers, (B, classes, ...).
             teacher: Logits to distil from instead of the branches' mean, (B, classes, ...).
         """
-        members = _unsqueezed(members, target)
+        members = _with_usual_axes(members, target)
         self._check_shapes(members, target, teacher)
         task = self._task_of(members)
         logits = task.logits(members)
@@ -102,8 +105,13 @@ class SelfDistillationLoss(nn.Module):
         # A sigmoid shows only in autograd's history, so validation relies on what training saw.
         if members.grad_fn is None and self._last_seen.gives_probabilities and _within_zero_and_one(members):
             return self._last_seen
-        self._last_seen = self.task.seen_in(members, CLASS_AXIS + 1)
-        return self._last_seen
+        task = self.task.seen_in(members, CLASS_AXIS + 1)
+        if task.kind == "multilabel" and not self._has_seen_logits and ends_out_of_sight(members):
+            # Only the values can tell. Logits leave this range within a few steps, if they start in it.
+            self._has_seen_logits = not (_within_zero_and_one(members) and members.any())
+            task = replace(task, gives_probabilities=not self._has_seen_logits)
+        self._last_seen = task
+        return task
 
     def _as_labels(self, target: Tensor, task: Task, shape: tuple[int, ...]) -> Tensor:
         batch, classes, *pixels = shape
@@ -162,13 +170,15 @@ class SelfDistillationLoss(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-def _unsqueezed(members: Tensor, target: Tensor) -> Tensor:
-    """Puts back the axis that a final `squeeze()` takes from a batch of one, or from a single output."""
+def _with_usual_axes(members: Tensor, target: Tensor) -> Tensor:
+    """Puts back the axis that a final `squeeze()` takes, and drops those of a map of one pixel."""
     if not isinstance(members, Tensor) or not isinstance(target, Tensor):
         raise BranchifyError(
             "The loss takes two tensors. If the model has several outputs, call it on each, as in "
             'loss(members["out"], target). Stack a list of logits with torch.stack.'
         )
+    if target.ndim <= 2 and is_one_pixel(members.shape[3:]):
+        return members.flatten(2)
     if members.ndim not in (1, 2) or not target.ndim:
         return members
     n, batch = len(members), len(target)

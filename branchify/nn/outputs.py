@@ -32,10 +32,27 @@ def main_item(output: Any) -> Any:
 
 
 def with_batch_axis(output: Tensor, batch: int) -> Tensor:
-    """Puts back the axes that a final `squeeze()` takes from a batch of one, or from a single logit."""
-    if output.ndim < 2:
+    """Puts back the axes that a final `squeeze()` takes from a batch of one, or from a single logit.
+
+    A conv on pooled features gives a map of one pixel, which becomes (B, classes) too.
+    """
+    if output.ndim < 2 or is_one_pixel(output.shape[2:]):
         return output.reshape(batch, -1)
     return output.unsqueeze(0) if batch == 1 and len(output) != 1 else output
+
+
+def is_one_pixel(pixels: Sequence[int]) -> bool:
+    return len(pixels) > 0 and all(length == 1 for length in pixels)
+
+
+def as_rows(output: Tensor, classes: int) -> Tensor:
+    """A classifier's output as (B, classes), whichever axes of length 1 it has."""
+    if output.ndim > 2 and not is_one_pixel(output.shape[2:]):
+        raise BranchifyError(
+            f"On inputs of this size the model gives a map of shape {tuple(output.shape)}, and not one "
+            "answer for each. Resize them to the size of the validation data."
+        )
+    return output.reshape(-1, classes)
 
 
 def map_outputs(function: Callable[[Tensor], Tensor], output: Any) -> Any:

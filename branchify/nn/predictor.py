@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from branchify.nn.outputs import main_output
+from branchify.nn.outputs import as_rows, main_output
 
 SCORES = ("top probability", "normalised logit")
 _NORM = 4
@@ -45,7 +45,7 @@ class Predictor(nn.Module):
 
     def logits_from(self, outputs: Tensor) -> Tensor:
         """(B, classes) in single precision. One logit becomes two, for no and yes."""
-        outputs = outputs.float().reshape(-1, self.outputs)
+        outputs = as_rows(outputs.float(), self.outputs)
         if self.outputs == 1:
             logit = torch.logit(outputs, 1e-7) if self.gives_probabilities else outputs
             return torch.cat([-logit / 2, logit / 2], 1)

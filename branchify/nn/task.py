@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 from torch.nn import functional as F
 
 from branchify._utils.checks import check_choice
@@ -41,13 +43,14 @@ class Task:
         """
         if self.kind == "regression":
             return self
-        last = _last_operation(outputs)
+        node = _last_operation(outputs)
+        last = None if node is None else node.name()
         is_one_logit = outputs.shape[axis] == 1
         if last == "SigmoidBackward0":
             return replace(self, kind="multilabel", gives_probabilities=True)
         if is_one_logit or self.kind == "multilabel":
             return replace(self, kind="multilabel")
-        history_is_hidden = last is None or last.startswith("Compiled")
+        history_is_hidden = last is None or ends_out_of_sight(outputs)
         if last == "SoftmaxBackward0" or (history_is_hidden and _sums_to_one(outputs, axis)):
             return replace(self, gives_probabilities=True)
         return self
@@ -143,11 +146,16 @@ _CARRIERS = (
 )
 
 
-def _last_operation(outputs: Tensor) -> str | None:
+def ends_out_of_sight(outputs: Tensor) -> bool:
+    """Whether a wrapper, as of torch.compile, DDP or a backward hook, hides the last operation."""
+    return isinstance(_last_operation(outputs), BackwardCFunction)
+
+
+def _last_operation(outputs: Tensor) -> Node | None:
     node = outputs.grad_fn
     while node is not None and node.name().startswith(_CARRIERS):
         node = node.next_functions[0][0]
-    return None if node is None else node.name()
+    return node
 
 
 def _sums_to_one(outputs: Tensor, axis: int) -> bool:

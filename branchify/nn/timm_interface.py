@@ -21,7 +21,7 @@ from branchify.nn import classifier
 from branchify.nn.features import FeatureMaps, find_feature_maps
 from branchify.nn.heads import make_head
 from branchify.nn.info import forget_classes
-from branchify.nn.outputs import main_output, with_batch_axis
+from branchify.nn.outputs import main_output
 from branchify.nn.plan import Deviation, Plan
 from branchify.nn.subnet import Subnet
 
@@ -201,14 +201,14 @@ class TimmInterface(nn.Module):
     def _require_classes(self, classes: int) -> None:
         """What follows a classifier may be sized for the old classes."""
         try:
-            output = dry_run(self, self.plan.input_size, lambda copy, image: main_output(copy(image)))
+            output = dry_run(self, self.plan.input_size, lambda copy, one: copy(torch.cat([one, one])))
         except RunFailed as failure:
             problem = str(failure)
         else:
-            shape = with_batch_axis(output, 1).shape
-            if shape[0] == 1 and (classes in (0, 1) or classes in shape[1:]):
+            shape = main_output(output).shape
+            if shape[:1] == (2,) and (classes in (0, 1) or classes in shape[1:]):
                 return
-            problem = f"one input gives shape {tuple(shape)}"
+            problem = f"two inputs give shape {tuple(shape)}"
         raise BranchifyError(
             f"The ensemble does not work with {classes} classes ({problem}), and is left as it was. "
             "Change the source's head, and transform that."

@@ -184,3 +184,25 @@ def test_a_calibrated_onnx_file_decides_the_same_and_skips_the_work(three_exits,
 def test_a_pt2_file_is_refused(quick, tmp_path):
     with pytest.raises(BranchifyError, match="cannot skip branches"):
         branchify.export(quick, tmp_path / "quick.pt2")
+
+
+def test_a_model_that_changes_its_input_in_place_sees_each_input_once():
+    model = Apply(lambda m, x: m.net(x.mul_(-3)), net=source())
+    ensemble, (images, labels) = trained(model, steps=10), draw(200)
+    before = images.clone()
+    right = (ensemble(images.clone()).argmax(1) == labels).double().mean().item()
+    assert early_exit(ensemble, [(images, labels)]).fitted["ensemble_accuracy"] == pytest.approx(right)
+    branchify.calibrate(ensemble, [(images, labels)], risk=None)
+    assert torch.equal(images, before)
+
+
+def test_a_classifier_that_ends_in_a_map_of_one_pixel():
+    model = nn.Sequential(source()[:-3], nn.AvgPool2d(2), nn.Conv2d(36, 4, 1))
+    ensemble, (images, labels) = trained(model, steps=10), draw(100)
+    predictor = branchify.calibrate(early_exit(ensemble, [(images, labels)]), [(images, labels)], risk=None)
+    went_through = predictor.model.branches_run(images) == 3
+    assert torch.equal(
+        predictor(images).label[went_through], ensemble(images).argmax(1).flatten()[went_through]
+    )
+    with pytest.raises(BranchifyError, match=r"gives a map of shape \(1, 4, 2, 2\)"):
+        predictor(torch.randn(1, 3, 16, 16))

@@ -162,3 +162,30 @@ def test_a_mask_has_the_gradient_of_its_pixels_and_keeps_no_copy_of_its_logits()
     held = {tensor.untyped_storage() for tensor in saved}
     teacher_bytes = members[0].nbytes
     assert sum(storage.nbytes() for storage in held) < members.nbytes + 2 * teacher_bytes + target.nbytes
+
+
+def behind_a_wrapper(outputs):
+    """A backward hook hides the history, as torch.compile and DistributedDataParallel do."""
+    wrapper = torch.nn.Identity()
+    wrapper.register_full_backward_hook(lambda *_: None)
+    return wrapper(outputs)
+
+
+def test_a_sigmoid_or_softmax_is_noticed_behind_a_wrapper():
+    logits, tags = torch.randn(1, 3, 4, requires_grad=True), torch.eye(4)[:3]
+    loss = SelfDistillationLoss(task="multilabel")
+    expected = F.binary_cross_entropy_with_logits(logits[0], tags)
+    torch.testing.assert_close(loss(behind_a_wrapper(logits.sigmoid()), tags), expected)
+    torch.testing.assert_close(loss(behind_a_wrapper(logits), tags), expected)
+    # Once they have left the range, outputs that stray into it are still logits.
+    small = torch.rand(1, 3, 4, requires_grad=True)
+    expected = F.binary_cross_entropy_with_logits(small[0], tags)
+    torch.testing.assert_close(loss(behind_a_wrapper(small), tags), expected)
+    found = SelfDistillationLoss()(behind_a_wrapper(logits.softmax(2)), tags)
+    torch.testing.assert_close(found, F.cross_entropy(logits[0], tags))
+
+
+def test_a_map_of_one_pixel_takes_one_label_for_each_input():
+    members, labels = torch.randn(3, 5, 4), torch.randint(4, (5,))
+    expected = by_the_equations(members, F.one_hot(labels, 4), 3, 1)
+    torch.testing.assert_close(SelfDistillationLoss()(members[..., None, None], labels), expected)

@@ -261,3 +261,20 @@ def test_a_matcher_that_refuses_to_answer_counts_as_none(ensemble):
     source = small_net()
     source.group_matcher = refuse
     assert rates_and_decays(branchify.transform(source, input_size=SMALL)) == rates_and_decays(ensemble)
+
+
+def test_a_pooling_that_makes_maps_of_its_own_belongs_to_the_head():
+    def gem(pool, x):
+        return F.avg_pool2d(x.clamp(min=1e-6).pow(pool.p), (x.size(-2), x.size(-1))).pow(1 / pool.p)
+
+    source, images = small_net().eval(), torch.randn(2, *SMALL)
+    source.pool = Apply(gem, p=nn.Parameter(torch.full((1,), 3.0)))
+    ensemble = copy_weights(source, tiny(source))
+    assert_close(ensemble.forward_features(images), source[:-3](images))
+    assert_close(ensemble.forward_head(source[:-3](images)), source(images))
+
+
+def test_new_classes_are_not_folded_into_the_batch():
+    ensemble = tiny(Apply(lambda m, x: m.net(x).view(-1), net=small_net(classes=1)))
+    with pytest.raises(BranchifyError, match=r"two inputs give shape \(14,\)"):
+        ensemble.reset_classifier(7)
