@@ -157,8 +157,9 @@ def test_a_trained_models_classes_show_its_columns(read):
         ("image,label,label\na.png,cat,dog", "two columns called 'label'"),
         ("a.png,cat\nb.png,dog", "no header"),
         ("image,label\n", "no rows"),
-        ("image,label\na.png,café".encode("cp1252"), "line 2, is not UTF-8"),
-        ("image,label\na.png,cat".encode("utf-16"), "not UTF-8"),
+        ("image,label\na.png,кошка".encode("cp1251"), "line 2, is not UTF-8"),
+        ("image,label\na.png,café\n".encode() + "b.png,café".encode("cp1252"), "line 3, is not UTF-8"),
+        ("image,label\na.png,cat".encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_a_fault_is_named(read, text, message):
@@ -187,3 +188,10 @@ def test_the_only_patient_with_a_class_is_trained_on(read):
         rows = [f"{index}.png,{index // 2},{'rare' if index // 2 == rare else 'usual'}" for index in range(8)]
         val = read("\n".join(["image,group,label", *rows])).for_training().splits["val"]
         assert [sample.class_name for sample in val] == ["usual"] * 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_excels_other_encodings_keep_their_accents(read, encoding, recwarn):
+    dataset = read("image\tlabel\r\na.png\tcafé\r\nb.png\tGröße\r\n".encode(encoding))
+    assert dataset.classes == ("Größe", "café") and targets(dataset) == [1, 0]
+    assert any("gives 'café'" in str(each.message) for each in recwarn) == (encoding == "cp1252")
