@@ -2,20 +2,24 @@
 
 import json
 import sys
-from contextlib import redirect_stdout
+import warnings
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
+from torch import nn
 
+from branchify.cli.model_files import refuse_checkpoints, refuse_onnx
 from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP
 from branchify.errors import BranchifyError
 from branchify.evaluation.calibration.calibrate import calibrate as fit_predictor
 from branchify.evaluation.calibration.calibrate import require_enough
-from branchify.evaluation.validation_data import validation_data
+from branchify.evaluation.validation_data import ValidationData, validation_data
 from branchify.models.spec import build_for_counting
 from branchify.nn.info import ModelInfo
+from branchify.nn.predictor import Predictor
 from branchify.serialization.files import load, save
 from branchify.serialization.run_files import RunFiles, model_file_of
 
@@ -36,12 +40,15 @@ def calibrate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Fit the thresholds that say when to trust a model, and save them with it."""
+    refuse_checkpoints(run)
+    refuse_onnx(run)
     file = model_file_of(run)
-    out = _destination(run, file, out)
     with redirect_stdout(sys.stderr):
-        network = load(file, build_for_counting(model, None, None) if model else None)
+        source = build_for_counting(model, None, None) if model else None
+        out = _destination(run, file, out, source)
+        network = load(file, source)
         validation = validation_data(network, data, split, label_column)
-        require_enough(len(validation.images), risk, coverage)
+        _check_data(validation, risk, coverage)
         network.to("cuda" if torch.cuda.is_available() else "cpu")
         batches = validation.batches(batch_size)
         predictor = fit_predictor(network, batches, risk, coverage, per_class=per_class)
@@ -56,7 +63,7 @@ def calibrate(
         _print_promises(out, figures)
 
 
-def _destination(run: Path, model_file: Path, out: Path | None) -> Path:
+def _destination(run: Path, model_file: Path, out: Path | None, source: nn.Module | None) -> Path:
     if out is None:
         if not run.is_dir():
             raise BranchifyError(f"{run} is a file, so say where the predictor goes: --out FILE.safetensors.")
@@ -64,10 +71,38 @@ def _destination(run: Path, model_file: Path, out: Path | None) -> Path:
     if out.suffix.lower() != ".safetensors" or not out.parent.is_dir():
         raise BranchifyError(f"{out} must end in .safetensors, in a folder that exists.")
     folder = RunFiles(out.parent)
-    belongs_to_a_run = folder.settings_file.exists() and out != folder.predictor_file
-    if out.exists() and (belongs_to_a_run or out.samefile(model_file)):
+    # A run's folder stands for its predictor, so that must be made from one of the run's own models.
+    speaks_for_a_run = folder.settings_file.exists() and out == folder.predictor_file
+    if speaks_for_a_run and not out.parent.samefile(model_file.parent):
+        raise BranchifyError(f"{out} would stand for the run in {out.parent}. Choose another name.")
+    may_be_replaced = speaks_for_a_run or not out.exists() or _is_predictor(out, source)
+    if not may_be_replaced or (out.exists() and out.samefile(model_file)):
         raise BranchifyError(f"{out} would replace a model. Choose another name.")
     return out
+
+
+def _is_predictor(file: Path, source: nn.Module | None) -> bool:
+    with suppress(BranchifyError):
+        return isinstance(load(file, source), Predictor)
+    return False
+
+
+def _check_data(validation: ValidationData, risk: float, coverage: float) -> None:
+    """Before any image is read. The task comes first, since more data would not mend it."""
+    dataset = validation.dataset
+    has_several_tags = dataset.task.kind == "multilabel" and len(dataset.classes) > 1
+    if dataset.has_masks or dataset.task.kind == "regression" or has_several_tags:
+        raise BranchifyError(
+            "calibrate handles one class for each image: not masks, tags or numbers. "
+            "For those, predict gives each image a measure of doubt, and evaluate shows how good it is."
+        )
+    require_enough(len(validation.images), risk, coverage)
+    if absent := validation.absent_classes():
+        warnings.warn(
+            f"None of these images is of {', '.join(absent[:5])}{', ...' * (len(absent) > 5)}. "
+            "The promises hold for this mix of classes, and say nothing about those that it lacks.",
+            stacklevel=2,
+        )
 
 
 def _print_promises(out: Path, figures: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from branchify.cli.model_files import refuse_checkpoints
 from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP, RUN_HELP, TASK_HELP
 from branchify.cli.scores import print_summary
 from branchify.errors import BranchifyError
@@ -47,6 +48,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Score a trained model: overall and by class, what abstaining gains, and its worst mistakes."""
+    refuse_checkpoints(run, against)
     _check_output(predictions, (".csv",))
     if predictions and predictions.exists() and Path(data).is_file() and predictions.samefile(data):
         raise BranchifyError(f"{predictions} holds the labels, which would be lost. Choose another name.")

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from torch import nn
 
 from branchify._utils.introspect import format_size
+from branchify.cli.model_files import refuse_checkpoints, refuse_onnx
 from branchify.cli.parsing import LABEL_COLUMN_HELP, numbers
 from branchify.errors import BranchifyError
 from branchify.evaluation.early_exit import early_exit as fit_early_exit
@@ -19,6 +21,8 @@ from branchify.inference.export import export as export_model
 from branchify.inference.interface import input_size_of
 from branchify.models.spec import build_for_counting
 from branchify.nn.early_exit import EarlyExit
+from branchify.nn.info import ModelInfo
+from branchify.nn.predictor import Predictor
 from branchify.serialization.files import load
 from branchify.serialization.run_files import RunFiles, model_file_of
 
@@ -49,6 +53,8 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Write a model for ONNX Runtime or torch.export, with any batch size, and check the file."""
+    refuse_checkpoints(run)
+    refuse_onnx(run)
     size = numbers("--input-size", input_size, "3,224,224")
     if int8:
         _check_int8_flags(data, early_exit or calibrated)
@@ -59,6 +65,7 @@ def export(
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
         network = load(file, source)
+        _check_flags_for_thresholds(network, early_exit, members, size)
         validation = validation_data(network, data, label_columns=label_column) if data else None
         if validation and early_exit:
             network = fit_early_exit(network, validation.batches(), max_drop)
@@ -114,6 +121,22 @@ def _check_early_exit_flags(early_exit: bool, data: str | None, calibrated: bool
         raise BranchifyError(
             "The run's predictor was calibrated without early exit, so its promises would not hold. "
             "In Python, pass the result of branchify.early_exit to calibrate, with other images."
+        )
+
+
+def _check_flags_for_thresholds(
+    network: nn.Module, early_exit: bool, members: bool, size: tuple[int, ...] | None
+) -> None:
+    if members and isinstance(network, Predictor):
+        raise BranchifyError(
+            "A calibrated file outputs decisions. Leave out --members, or export the model itself."
+        )
+    has_thresholds = early_exit or isinstance(network, Predictor | EarlyExit)
+    fitted_at = ModelInfo.of(network).preprocessing
+    if has_thresholds and size and fitted_at and size != fitted_at.input_size:
+        raise BranchifyError(
+            f"The thresholds hold for inputs of {format_size(fitted_at.input_size)} alone. "
+            "Leave out --input-size."
         )
 
 

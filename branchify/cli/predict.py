@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from branchify.cli.model_files import refuse_checkpoints
 from branchify.cli.parsing import RUN_HELP, TASK_HELP
 from branchify.cli.status import CHECK_FAILED
 from branchify.evaluation.prediction.job import Job
@@ -37,6 +38,7 @@ def predict(
     wants_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Label new images. The exit status is 1 if some could not be read."""
+    refuse_checkpoints(run)
     with redirect_stdout(sys.stderr):
         source = build_for_counting(model, None, None) if model else None
     if out is None:

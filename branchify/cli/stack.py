@@ -9,7 +9,9 @@ from typing import Annotated
 
 import typer
 
+from branchify.cli.model_files import is_checkpoint
 from branchify.cli.parsing import DATA_HELP, MODEL_HELP, fractions, numbers, option
+from branchify.errors import BranchifyError
 from branchify.training.stack_files import StackOptions, stack_files
 
 _choice, _student, _files, _images = (
@@ -60,6 +62,8 @@ def stack(
     same_names = {
         name: value for name, value in locals().items() if name in StackOptions.__dataclass_fields__
     }
+    if is_checkpoint(Path(model)):
+        raise BranchifyError(f"{model} has weights alone. Give their MODEL first. {MODEL_HELP}")
     preprocessing = {
         "input_size": numbers("--input-size", input_size, "3,224,224"),
         "mean": fractions("--mean", mean),

@@ -10,15 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from branchify._utils.checks import check_path
+from branchify.cli.model_files import is_checkpoint, refuse_onnx
 from branchify.cli.parsing import DATA_HELP, MODEL_HELP, fractions, numbers, option
 from branchify.cli.scores import print_scores
 from branchify.errors import BranchifyError
 from branchify.evaluation.scoring import Evaluation
 from branchify.models.spec import is_library_name
 from branchify.nn.info import ModelInfo
-from branchify.serialization.run_files import SNAPSHOTS, RunFiles, model_file_of
+from branchify.serialization.run_files import SNAPSHOTS, RunFiles
 from branchify.training.result import TrainingResult
-from branchify.training.source import holds_model, is_saved
+from branchify.training.source import checkpoint_file, holds_model, is_saved
 from branchify.training.stack_files import StackOptions, stack_files
 from branchify.training.train import train as run_training
 
@@ -41,6 +42,7 @@ def train(
     checkpoint: Annotated[Path | None, _start("Start from this file or run.", "none", metavar="FILE")] = None,
     ema: Annotated[bool | None, _start("Take its averaged weights.", "if it has them")] = None,
     key: Annotated[str | None, _start("Where the weights are in it.", "found")] = None,
+    class_order: Annotated[str | None, _start("torchvision's or timm's numbering.", "torchvision")] = None,
     task: Annotated[str | None, _data("multiclass, multilabel or regression.", "by labels")] = None,
     label_columns: Annotated[
         list[str] | None, _data("A CSV's column of labels. Repeat it for several.", "found", "--label-column")
@@ -52,9 +54,10 @@ def train(
     std: Annotated[
         str | None, _data("Of pixels from 0 to 1.", "the model's or the data's", metavar="R,G,B")
     ] = None,
+    crop_pct: Annotated[float | None, _data("The share of each side that is kept.", "the model's")] = None,
     n: Annotated[int | None, _shape("Number of branches.", "3", "--n", "-n")] = None,
     groups: Annotated[str | None, _shape("Each branch's groups.", "1 to n", metavar="1,2,3")] = None,
-    split: Annotated[str | None, _shape("Module where branches start.", "last two stages")] = None,
+    split: Annotated[str | None, _shape("Module where branches start.", "by weights")] = None,
     init: Annotated[str | None, _shape("fresh, inherit or fit.", "by weights")] = None,
     head: Annotated[str | None, _shape("mean, linear or attention.", "mean")] = None,
     recipe: Annotated[
@@ -89,6 +92,9 @@ def train(
     """Branch a model and train it on labelled images."""
     # Every flag but one is an argument of the function, under the same name.
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
+    refuse_onnx(checkpoint)
+    if model and is_checkpoint(Path(model)):
+        raise BranchifyError(f"{model} has weights alone. Write: branchify train MODEL --checkpoint {model}")
     arguments["model"] = model or _model_in(checkpoint)
     arguments["groups"] = numbers("--groups", groups, "1,2,3")
     arguments["input_size"] = numbers("--input-size", input_size, "3,224,224")
@@ -116,7 +122,7 @@ def train(
 def _model_in(checkpoint: Path | None) -> str:
     if checkpoint is None:
         raise BranchifyError(f"Give a MODEL. {MODEL_HELP}")
-    file = model_file_of(checkpoint)
+    file = checkpoint_file(checkpoint)
     if not holds_model(file) and file.parent.name != SNAPSHOTS:
         raise BranchifyError(
             f"{file} has weights alone. Give their MODEL too, as in: branchify train resnet18."
@@ -152,3 +158,5 @@ def _print_summary(result: TrainingResult, run: RunFiles, calibration: dict[str,
     else:
         at_risk = f" at a risk of {calibration['risk']:.0%}" if calibration["risk"] else ""
         print(f"Saved {run.predictor_file}: it accepts {calibration['accepted']:.0%} of the images{at_risk}")
+        if not calibration["accepted"]:
+            print("Add validation images, or allow more errors with branchify calibrate --risk.")

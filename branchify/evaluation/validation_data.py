@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import MAX_BATCH, check_count
 from branchify.data.datasets import open_dataset
-from branchify.data.folders import UNSPLIT, split_named
+from branchify.data.folders import UNSPLIT, name_key, split_named
 from branchify.data.images import Images
 from branchify.data.labelled import LabelledData
 from branchify.errors import BranchifyError
@@ -22,9 +22,15 @@ from branchify.nn.preprocessing import Preprocessing
 
 @dataclass(frozen=True)
 class ValidationData:
+    dataset: LabelledData
     split: str
+    classes: tuple[str, ...]  # the model's
     images: Images
     preprocessing: Preprocessing
+
+    def absent_classes(self) -> list[str]:
+        present = {name_key(name) for sample in self.dataset.splits[self.split] for name in sample.taught()}
+        return [name for name in self.classes if name_key(name) not in present]
 
     def batches(self, size: int = 64, shuffled: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         count, generator = len(self.images), torch.Generator().manual_seed(0)
@@ -59,14 +65,14 @@ def validation_data(
             stacklevel=2,
         )
     dataset.warn_of_copies(chosen)
-    if chosen == "val" and info.chosen_on == dataset.fingerprint:
+    if chosen in ("val", UNSPLIT) and info.chosen_on == dataset.fingerprint:
         warnings.warn(
-            "These images also chose the model's epoch, so what is fitted on them is a little too hopeful. "
-            "Use other images for a strict promise.",
+            "These images also chose the model's epoch or stack, so what is fitted on them is a little too "
+            "hopeful. Use other images for a strict promise.",
             stacklevel=2,
         )
     images = Images(dataset.splits[chosen], info.class_names, info.preprocessing, reused=False)
-    return ValidationData(chosen, images, info.preprocessing)
+    return ValidationData(dataset, chosen, info.class_names, images, info.preprocessing)
 
 
 def _choose_split(dataset: LabelledData, asked: str | None) -> str:

@@ -21,7 +21,7 @@ def why_not_calibrated(model: Ensemble, course: Course) -> str | None:
     if not course.may_choose:
         return "The data has no val split, and its test images are left for testing."
     if ModelInfo.of(model).chosen_on == dataset.fingerprint:
-        return "The validation labels chose this epoch. Run branchify calibrate on other images."
+        return "The validation labels chose this epoch or stack. Run branchify calibrate on other images."
     try:
         require_enough(len(course.val), RISK, COVERAGE)
     except BranchifyError as error:

@@ -8,7 +8,7 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from branchify._utils.checks import InputSize, check_image_size, check_sequence
-from branchify._utils.introspect import default_input_size
+from branchify._utils.introspect import default_input_size, format_size
 from branchify.data.datasets import LabelledData, Sample
 from branchify.data.depth import find_pixel_range
 from branchify.data.images import Images
@@ -23,6 +23,11 @@ SMALL_SIDE = 128
 _LONGEST_MASK_SIDE = 512
 _MASK_STRIDE = 32  # an encoder halves the image up to five times, and its decoder must meet the same sizes
 _SURVEYED = 512
+_LEAST_CROP = 0.01  # images are first scaled to the input size over this
+_ASSUMED = (
+    "The weights do not record how their images were prepared. If they learned with other values, "
+    "pass --input-size, --mean, --std or --crop-pct."
+)
 
 
 def spread_over(samples: Sequence[Sample], count: int) -> list[Sample]:
@@ -55,7 +60,7 @@ def choose_preprocessing(
     source: Source, dataset: LabelledData, size: InputSize, crop: str, options: TrainingOptions
 ) -> Preprocessing:
     """Trained weights keep what they were trained with. Otherwise the data gives the statistics."""
-    channels, info = size[0], ModelInfo.of(source.model)
+    info = ModelInfo.of(source.model)
     chosen = Preprocessing(
         size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, 0.875 if crop == "resized" else 1.0
     )
@@ -72,11 +77,33 @@ def choose_preprocessing(
         # A crop could cut off the very thing that is labelled.
         chosen = replace(chosen, crop_mode="squash", crop_pct=1.0)
     mean, std = (chosen.mean, chosen.std) if source.is_trained else _measured(dataset, chosen)
-    mean = _for_channels(mean, channels) if options.mean is None else _given("mean", options.mean, channels)
-    std = _for_channels(std, channels) if options.std is None else _given("std", options.std, channels)
+    if dataset.has_masks and options.crop_pct is not None:
+        raise BranchifyError("Images with masks are learned whole. Leave out --crop-pct.")
+    return as_given(replace(chosen, mean=mean, std=std), options.mean, options.std, options.crop_pct)
+
+
+def as_given(
+    usual: Preprocessing, mean: Sequence[float] | None, std: Sequence[float] | None, crop_pct: float | None
+) -> Preprocessing:
+    """With the user's values where there are any, and a mean and a deviation for each channel."""
+    channels = usual.input_size[0]
+    mean = _for_channels(usual.mean, channels) if mean is None else _given("mean", mean, channels)
+    std = _for_channels(usual.std, channels) if std is None else _given("std", std, channels)
     if min(std) <= 0:
         raise BranchifyError(f"--std must be above 0; got {std}.")
-    return replace(chosen, mean=mean, std=std)
+    if crop_pct is not None and not (isinstance(crop_pct, int | float) and _LEAST_CROP <= crop_pct <= 1):
+        raise BranchifyError(f"--crop-pct must be from {_LEAST_CROP} to 1; got {crop_pct!r}.")
+    return replace(usual, mean=mean, std=std, crop_pct=crop_pct or usual.crop_pct)
+
+
+def in_words(preprocessing: Preprocessing, is_assumed: bool) -> str:
+    """A wrong guess costs accuracy and raises no error, so a guess is called one."""
+    mean, std = (",".join(f"{v:g}" for v in values) for values in (preprocessing.mean, preprocessing.std))
+    line = (
+        f"Images: input size {format_size(preprocessing.input_size)}, mean {mean}, std {std}, "
+        f"crop pct {preprocessing.crop_pct:g} ({preprocessing.crop_mode}), {preprocessing.interpolation}"
+    )
+    return f"{line}\n{_ASSUMED}" if is_assumed else line
 
 
 def _as_configured(usual: Preprocessing, info: ModelInfo) -> Preprocessing:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -66,6 +67,10 @@ def with_classes_of(dataset: LabelledData, source: Source, size: InputSize, seed
         return source
     model, known = private_copy(source.model), old_names if len(old_names) == outputs else ()
     old_rows = [rows_of(layer) for layer in last_layers(model, size)]
+    if answers_yes_or_no(outputs, dataset) and set(map(name_key, old_names)) == set(map(name_key, names)):
+        for tensor in chain.from_iterable(old_rows):
+            tensor.neg_()  # the two classes have changed places, so the one logit stands for the other
+        return replace(source, model=model)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if isinstance(model, Ensemble):

@@ -12,6 +12,7 @@ from branchify._utils.checks import InputSize, check_choice, check_count, check_
 from branchify.errors import BranchifyError
 from branchify.nn.task import TaskKind
 from branchify.rewrite.options import HEADS, INITS, check_options
+from branchify.training.class_order import CLASS_ORDERS
 from branchify.training.recipe import MAX_EPOCHS, RECIPE_FIELDS, make_recipe
 
 
@@ -25,6 +26,7 @@ class TrainingOptions:
     checkpoint: Path | None
     ema: bool | None
     key: str | None
+    class_order: str | None
     # The images and their labels.
     data: str | os.PathLike[str]
     task: TaskKind | None
@@ -32,6 +34,7 @@ class TrainingOptions:
     input_size: InputSize | None
     mean: Sequence[float] | None
     std: Sequence[float] | None
+    crop_pct: float | None
     # The branches. `n` is the length of `groups`.
     groups: tuple[int, ...] | None
     split: str | None
@@ -72,6 +75,10 @@ class TrainingOptions:
             raise BranchifyError(
                 "--ema and --key choose among the weights of a file. Give it with --checkpoint."
             )
+        if given["class_order"] is not None:
+            check_choice("class_order", given["class_order"], CLASS_ORDERS)
+            if checkpoint is None:
+                raise BranchifyError("--class-order describes a file's outputs. Give it with --checkpoint.")
         if patience is not None and given["snapshots"]:
             raise BranchifyError(
                 "Snapshots need every cycle to end. Choose one of --patience and --snapshots."

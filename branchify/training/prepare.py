@@ -38,6 +38,7 @@ from branchify.training.units import Units, can_hold_units
 
 Settings = Mapping[str, Any]
 _FEWEST_TO_FIT = 100  # images
+_RECORDED_AS_GIVEN = ("label_columns", "mean", "std", "crop_pct", "ema", "key", "class_order")
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ def _settings(options: TrainingOptions, source: Source, course: Course) -> Setti
         "teacher": course.teacher and _shapes_fingerprint(course.teacher.model),
         "snapshots": course.cycles and {"count": options.snapshots, **asdict(course.cycles)},
         "processes": options.processes,
-        **{name: getattr(options, name) for name in ("label_columns", "mean", "std", "ema", "key")},
+        **{name: getattr(options, name) for name in _RECORDED_AS_GIVEN},
         "seed": options.seed,
         "patience": options.patience,
         "recipe": course.preset,

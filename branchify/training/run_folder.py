@@ -107,7 +107,8 @@ class RunFolder(RunFiles):
         if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
             was = ", ".join(f"{name} was {earlier.get(name)!r}" for name in changed)
             raise BranchifyError(
-                f"{self.path} was started with other settings: {was}. Resume with those, or start a new run."
+                f"{self.path} was started with other settings: {was}. Resume with those, or start a new run. "
+                f"To go on from its weights, give --checkpoint {self.checkpoint_file} and another --out."
             )
 
     def _clear(self) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from timm.utils import natural_key
 from torch import nn
 
 from branchify._utils.checks import check_path
@@ -23,6 +22,7 @@ from branchify.serialization.run_files import SNAPSHOTS, RunFiles, model_file_of
 from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.matching import Matcher
 from branchify.stacking.reading import read
+from branchify.training.class_order import classes_as_numbered
 from branchify.training.last_layers import Weighted, resize_outputs, rows_of
 from branchify.training.options import TrainingOptions
 
@@ -43,15 +43,18 @@ def open_source(options: TrainingOptions, dataset: LabelledData) -> Source:
         torch.default_generator.manual_seed(options.seed)
         if options.checkpoint is None:
             return _as_named(options, dataset)
-        file = model_file_of(options.checkpoint)
+        file = checkpoint_file(options.checkpoint)
         if holds_model(file):
             return _from_saved_model(file, options, dataset)
         run = RunFiles(file.parent.parent)
         if file.parent.name == SNAPSHOTS and run.checkpoint_file.exists():
             return _with_weights(_from_saved_model(run.checkpoint_file, options, dataset), file, options)
         source = _with_weights(_built_for(file, options, dataset), file, options)
-    if not source.has_new_outputs and ModelInfo.of(source.model).class_names is None:
-        _warn_of_class_order(dataset)
+    info = ModelInfo.of(source.model)
+    if not source.has_new_outputs and info.class_names is None:
+        names = classes_as_numbered(dataset, options.class_order)
+        if names != dataset.classes:  # the outputs are then put in the data's order, by these names
+            info.with_changes(class_names=names).attach_to(source.model)
     return source
 
 
@@ -70,6 +73,15 @@ def _as_named(options: TrainingOptions, dataset: LabelledData, channels: int | N
     original_classes = (ModelInfo.of(model).pretrained_cfg or {}).get("num_classes")
     has_new_outputs = downloads and is_library_name(spec) and original_classes != classes
     return Source(model, options.pretrained, has_new_outputs, own_layers=model)
+
+
+def checkpoint_file(path: Path) -> Path:
+    if path.is_dir() and not RunFiles(path).settings_file.exists():
+        raise BranchifyError(
+            f"{path} is a folder, and not a run of branchify train. Give one checkpoint in it, or make them "
+            "one with branchify stack --distil."
+        )
+    return model_file_of(path)
 
 
 def is_saved(spec: object) -> bool:
@@ -158,13 +170,3 @@ def _outputs_of(weight: torch.Tensor | None, layer: Weighted) -> int | None:
     if weight is None or weight.ndim != layer.weight.ndim:
         return None
     return weight.shape[1 if getattr(layer, "transposed", False) else 0]
-
-
-def _warn_of_class_order(dataset: LabelledData) -> None:
-    in_folders = dataset.task.kind == "multiclass" and not dataset.has_masks
-    if in_folders and list(dataset.classes) != sorted(dataset.classes, key=natural_key):
-        warnings.warn(
-            "The checkpoint does not name its classes, and timm and torchvision number these differently. "
-            "Using torchvision's order; if timm trained it, its last layer must be learned again.",
-            stacklevel=5,
-        )

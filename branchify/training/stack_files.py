@@ -26,6 +26,8 @@ from branchify.stacking.listing import RESULT_NOTE, is_result, list_files, train
 from branchify.stacking.reading import common_loss, have_losses
 from branchify.stacking.weighting import RULE_BY_LABEL, Numbers
 from branchify.training import stack_inputs as inputs
+from branchify.training.class_order import CLASS_ORDERS
+from branchify.training.inputs import in_words
 from branchify.training.run_folder import RunFolder
 from branchify.training.stack_distilling import check_branches, distilled, images_to_distil_on
 
@@ -84,7 +86,8 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
     data = options.data or (inputs.data_of_run(run) if run else None)
     columns = options.label_columns or (run.read_settings().get("label_columns") if run else None)
     dataset = inputs.open_data(model, data, options.task, columns) if data else None
-    inputs.describe(model, options.preprocessing, dataset)
+    is_assumed = ModelInfo.of(model).preprocessing is None
+    images = in_words(inputs.describe(model, options.preprocessing, dataset), is_assumed)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     lessons = None
     if options.distil is not None:
@@ -93,6 +96,9 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
         result, stacked = _unscored(model, files, lessons, options)
     else:
         result, stacked = _scored(model, files, dataset, lessons, options)
+    stacked = Stacked(
+        f"{images}\n{stacked.text}", stacked.document | {"preprocessing": vars(model)["preprocessing"]}
+    )
     if out is None:
         return Stacked(f"{stacked.text}\n\nNothing was saved. Pass --out FILE.", stacked.document)
     picked = stacked.document["picked"]
@@ -103,7 +109,7 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
 def _check(options: StackOptions) -> None:
     check_name(options.pick)
     check_count("--batch-size", options.batch_size, MAX_BATCH, least=2)
-    check_choice("--class-order", options.class_order or "timm", ("torchvision", "timm"))
+    check_choice("--class-order", options.class_order or "timm", CLASS_ORDERS)
     if options.distil is None:
         if options.unlabelled is not None or options.n is not None:
             raise BranchifyError("--unlabelled and --n are options of distillation. Add --distil EPOCHS.")
@@ -144,10 +150,9 @@ def _scored(
         scores = score_as_compared(result, task, batches["val"], batches.get("test"))
         row = Candidate(**vars(scores), name=_DISTILLED, weights=teacher.weights, averaged=True)
         comparison, picked = replace(comparison, candidates=(*comparison.candidates, row)), _DISTILLED
-    preprocessing = vars(model)["preprocessing"]
-    document = comparison.to_dict() | {"picked": picked, "preprocessing": preprocessing}
-    shown = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in preprocessing.items())
-    return result, Stacked(f"Images: {shown}.\n{comparison}", document)
+    # A calibration on the labels that weighed the checkpoints would promise too much.
+    ModelInfo.of(result).with_changes(chosen_on=dataset.fingerprint).attach_to(result)
+    return result, Stacked(str(comparison), comparison.to_dict() | {"picked": picked})
 
 
 def _distilled(

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from timm.utils import natural_key
 from torch import Tensor, nn
 
-from branchify._utils.checks import check_image_size
+from branchify._utils.checks import InputSize, check_image_size
 from branchify._utils.introspect import default_input_size
 from branchify.data.datasets import BUILT_IN, LabelledData, Sample, open_dataset
 from branchify.data.depth import find_pixel_range
@@ -20,6 +19,7 @@ from branchify.data.images import Images
 from branchify.errors import BranchifyError
 from branchify.evaluation.evaluate import as_it_was_divided
 from branchify.models.spec import build_for_training, is_library_name
+from branchify.nn.ensemble import Ensemble
 from branchify.nn.info import ModelInfo
 from branchify.nn.preprocessing import Preprocessing
 from branchify.serialization.files import load
@@ -27,7 +27,9 @@ from branchify.serialization.run_files import SNAPSHOTS
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.matching import Matcher
 from branchify.stacking.reading import read
+from branchify.training.class_order import classes_as_numbered
 from branchify.training.course import answers_yes_or_no, output_shape
+from branchify.training.inputs import SMALL_SIDE, as_given
 from branchify.training.run_folder import RunFolder
 
 _TRAINING_IMAGES = 2048  # enough for norms' statistics, and for losses to a few percent
@@ -59,14 +61,16 @@ def data_of_run(run: RunFolder) -> str | None:
 def model_like(
     spec: str, file: Path, num_classes: int | None, ema: bool | None, key: str | None
 ) -> nn.Module:
-    """A library's model takes its class count and input channels from the checkpoint."""
+    """The class count, and a library's input channels, come from the checkpoint."""
     model = build_for_training(spec, num_classes, None, pretrained=False)
-    if not is_library_name(spec):
-        checkpoints = Checkpoints(model, ema, key)
-        return checkpoints.load(file) if checkpoints.is_lazy else model
+    if not is_library_name(spec) and (checkpoints := Checkpoints(model, ema, key)).is_lazy:
+        return checkpoints.load(file)
+    weights = [name for name, p in model.named_parameters() if p.ndim > 1 and name.endswith("weight")]
+    if not weights or isinstance(model, Ensemble):
+        return model
     with warnings.catch_warnings(action="ignore"):
         saved = Matcher(model, ema, key).by_name(file, read(file, verify=False).tensors)
-    first, *_, last = (name for name, p in model.named_parameters() if p.ndim > 1 and name.endswith("weight"))
+    first, last = weights[0], weights[-1]
     if all(saved[name].shape == model.get_parameter(name).shape for name in (first, last)):
         return model
     channels = saved[first].shape[1] if saved[first].ndim > 1 else None
@@ -87,36 +91,38 @@ def open_data(
     return as_it_was_divided(dataset, model)
 
 
-def describe(model: nn.Module, changes: dict[str, Any], dataset: LabelledData | None) -> None:
-    """Give the model its `preprocessing`: its own, else its library's, with the changes that are not None."""
+def describe(model: nn.Module, changes: dict[str, Any], dataset: LabelledData | None) -> Preprocessing:
+    """Give the model its `preprocessing`: its own, else the usual, with the changes that are not None."""
     info = ModelInfo.of(model)
-    config = info.pretrained_cfg or {}
-    has_masks = dataset is not None and dataset.has_masks
-    library = {
-        "input_size": default_input_size(model),
-        "mean": config.get("mean", IMAGENET_DEFAULT_MEAN),
-        "std": config.get("std", IMAGENET_DEFAULT_STD),
-        "crop_pct": 1.0 if has_masks else min(config.get("crop_pct", 0.875), 1.0),
-        "crop_mode": "squash" if has_masks else config.get("crop_mode", "center"),
-        "interpolation": config.get("interpolation", "bilinear"),
-    }
-    given = {name: value for name, value in changes.items() if value is not None}
-    chosen = (vars(info.preprocessing) if info.preprocessing else library) | given
-    channels, *_ = chosen["input_size"] = check_image_size(chosen["input_size"])
-    for name in ("mean", "std"):
-        values = tuple(chosen[name])
-        if name in given and len(values) not in (1, channels):
-            raise BranchifyError(f"--{name} takes one number, or one for each of the {channels} channels.")
-        chosen[name] = values if len(values) == channels else (sum(values) / len(values),) * channels
-    if min(chosen["std"]) <= 0 or not 0 < chosen["crop_pct"] <= 1:
-        raise BranchifyError("--std must be above 0, and --crop-pct above 0 and at most 1.")
-    preprocessing = Preprocessing(**chosen)
-    if dataset is not None and info.preprocessing is None:
-        samples = dataset.splits.get("train") or next(iter(dataset.splits.values()))
-        preprocessing = replace(preprocessing, pixel_range=find_pixel_range(samples))
-    if dataset is not None and channels not in (1, 3):
+    own_size = info.preprocessing.input_size if info.preprocessing else default_input_size(model)
+    size = check_image_size(changes.get("input_size") or own_size)
+    if dataset is not None and size[0] not in (1, 3):
         raise BranchifyError("Images are read with 1 or 3 channels. For others, use stacking.compare.")
+    usual = (
+        replace(info.preprocessing, input_size=size) if info.preprocessing else _usual(info, size, dataset)
+    )
+    preprocessing = as_given(usual, changes.get("mean"), changes.get("std"), changes.get("crop_pct"))
     info.with_changes(preprocessing=preprocessing).attach_to(model)
+    return preprocessing
+
+
+def _usual(info: ModelInfo, size: InputSize, dataset: LabelledData | None) -> Preprocessing:
+    """The library's settings, else ImageNet's. Small images are not cropped, as in `train`."""
+    config = info.pretrained_cfg or {}
+    usual = Preprocessing(
+        size,
+        config.get("mean", IMAGENET_DEFAULT_MEAN),
+        config.get("std", IMAGENET_DEFAULT_STD),
+        min(config.get("crop_pct", 0.875 if max(size[1:]) > SMALL_SIDE else 1.0), 1.0),
+        config.get("interpolation", "bilinear"),
+        config.get("crop_mode", "center"),
+    )
+    if dataset is None:
+        return usual
+    if dataset.has_masks or dataset.task.kind != "multiclass":
+        usual = replace(usual, crop_mode="squash", crop_pct=1.0)  # a crop could cut off what is labelled
+    samples = dataset.splits.get("train") or next(iter(dataset.splits.values()))
+    return replace(usual, pixel_range=find_pixel_range(samples))
 
 
 @dataclass(frozen=True)
@@ -133,12 +139,14 @@ class ImageBatches:
 def open_batches(
     model: nn.Module, dataset: LabelledData, batch_size: int, class_order: str | None
 ) -> dict[str, ImageBatches]:
-    """`val`, and `test` and `train` if the data has them. The model gains `class_names` if it has none."""
+    """`val`, and `test` and `train` if the data has them. A model without class names takes the data's."""
     info = ModelInfo.of(model)
     preprocessing = info.preprocessing
     assert preprocessing is not None
     classes = info.class_names or _class_names(model, dataset, preprocessing, class_order)
-    info.with_changes(class_names=classes).attach_to(model)
+    if not info.class_names:
+        labels = {"label_columns": dataset.label_columns, "mask_values": dataset.mask_values}
+        info.with_changes(class_names=classes, **labels).attach_to(model)
     held_out = [dataset.splits[name] for name in ("val", "test", UNSPLIT) if name in dataset.splits]
     if not held_out:
         raise BranchifyError("The data has only training images. Add a val split, or leave out --data.")
@@ -170,13 +178,4 @@ def _class_names(
             f"The model has {outputs} outputs, and the data {len(dataset.classes)} classes. "
             "Give the folder that it was trained from, with every class in it."
         )
-    names, natural = dataset.classes, tuple(sorted(dataset.classes, key=natural_key))
-    first = next(iter(dataset.splits.values()))[0]
-    in_folders = isinstance(first.image, Path) and bool(first.class_name)
-    if order is None and in_folders and names != natural:
-        warnings.warn(
-            "timm and torchvision number these class folders differently. Using torchvision's order; "
-            "if timm trained the model, pass --class-order timm.",
-            stacklevel=2,
-        )
-    return natural if order == "timm" and in_folders else names
+    return classes_as_numbered(dataset, order)

@@ -21,11 +21,13 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     ema: bool | None = None,
     key: str | None = None,
+    class_order: Literal["torchvision", "timm"] | None = None,
     task: TaskKind | None = None,
     label_columns: Sequence[str] | None = None,
     input_size: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    crop_pct: float | None = None,
     n: int | None = None,
     groups: Sequence[int] | None = None,
     split: str | None = None,
@@ -70,7 +72,8 @@ def train(
         out: The run's folder. An earlier run there needs `resume` or `overwrite`.
         pretrained: Load the library's weights. For a module or a file, say that its own are trained.
         checkpoint: Start from these weights: any file that `stacking` reads, a saved model or a run. `ema`
-            and `key` choose among the weights in it, and `mean` and `std` say how its images were normalised.
+            and `key` choose among the weights in it. `mean`, `std` and `crop_pct` say how its images were
+            prepared, and `class_order` which library numbered its classes.
         recipe: The preset that `epochs` to `balance` change. By default one is chosen for the model and the
             data, and fitted to the length of the run.
         balance: Weigh rare classes more in the loss, or draw them more often.

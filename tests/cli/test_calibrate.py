@@ -128,6 +128,9 @@ def test_export_fits_an_early_exit(command, home, run, tmp_path):
         ("calibrate {run} --data {home}/fresh --risk 5", "risk"),
         ("calibrate {run}/model.safetensors --data {home}/fresh", "--out"),
         ("calibrate {run} --data {home}/fresh --out {run}/checkpoint.safetensors", "would replace"),
+        ("calibrate {run} --data {home}/fresh --out {home}/run/predictor.safetensors", "stand for the run"),
+        ("calibrate {run}/m.onnx --data {home}/fresh", "only predict and evaluate"),
+        ("export {run} --out {run}/m.onnx --early-exit --data {home}/fresh --input-size 3,8,8", "3x16x16"),
         ("export {run} --out {run}/m.onnx --early-exit", "go together"),
         ("export {run} --out {run}/m.onnx --early-exit --data {home}/fresh --calibrated", "would not hold"),
     ],
@@ -137,3 +140,39 @@ def test_bad_input_changes_nothing(command, home, run, line, message):
     status, _, err = command(*(word.format(run=run, home=home) for word in line.split()))
     assert status == 2 and message in err
     assert {file: file.read_bytes() for file in run.glob("*.*")} == before
+
+
+def test_only_an_earlier_predictor_is_replaced(command, home, run, tmp_path):
+    other = shutil.copy(run / "model.safetensors", tmp_path / "other.safetensors")
+    line = ("calibrate", run, "--data", home / "fresh", "--out")
+    assert "would replace a model" in command(*line, other)[2]
+    assert [command(*line, tmp_path / "new.safetensors")[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_class_that_the_promises_leave_out_is_named(command, home, run, tmp_path):
+    data = shutil.copytree(home / "fresh", tmp_path / "two", ignore=shutil.ignore_patterns("green"))
+    assert "None of these images is of green." in command("calibrate", run, "--data", data)[2]
+
+
+def test_another_task_is_refused_before_more_data_is_asked_for(command, home, tmp_path):
+    rows = [(file, f"{index},5") for index, file in enumerate(home.glob("data/red/*.png"))]
+    train(sheet := write_sheet(tmp_path / "sizes.csv", "File;Size", rows), tmp_path / "run", epochs=0)
+    assert "not masks, tags or numbers" in command("calibrate", tmp_path / "run", "--data", sheet)[2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "predict .",
+        "evaluate --data .",
+        "calibrate --data .",
+        "export --out m.onnx",
+        "train --data . --out new",
+        "stack .",
+    ],
+)
+def test_a_bare_checkpoint_is_asked_for_its_model(command, line, tmp_path):
+    torch.save({}, file := tmp_path / "last.pth")
+    name, *flags = line.split()
+    status, _, err = command(name, file, *flags)
+    assert status == 2 and "MODEL" in err

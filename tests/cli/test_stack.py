@@ -4,9 +4,13 @@ import shutil
 import pytest
 import timm
 import torch
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
 
 import branchify
 from branchify.cli import main
+from branchify.evaluation.validation_data import validation_data
+from branchify.nn.info import ModelInfo
 from tests.stacking.support import write
 from tests.training.support import FACTORY, make_folder, make_masks, tiny_net, tiny_unet
 
@@ -101,6 +105,7 @@ def test_masks_are_stacked_and_evaluate_confirms_the_table(command, tmp_path):
     ("words", "message"),
     [
         ("resnet18", "Give a MODEL, and then its checkpoints"),
+        ("{0}/run --crop-pct 0", "--crop-pct must be"),
         ("test_resnet {0}/own", "another architecture"),
         ("{1} {0}/data", "has no checkpoints"),
         ("{1} {0}/own --pick stack-fitted", "Pass --data"),
@@ -116,3 +121,28 @@ def test_bad_input_is_one_line_and_status_2(words, message, command, folder):
     status, _, error = command("stack", *words.format(folder, FACTORY).split())
     assert status == 2
     assert message in error and error.count("\n") == 1
+
+
+def test_own_checkpoints_give_their_classes_and_small_images_stay_whole(command, tmp_path):
+    data, out = tmp_path / "data", tmp_path / "stack.safetensors"
+    make_folder(data, 30, {"a": (0, 0, 0), "b": (99, 99, 99)})
+    models = [tiny_net(2).eval() for _ in range(2)]
+    flags = f"--data {data} --input-size 3,16,16 --mean 0.5 --std 0.5 --pick stack-equal --out {out}"
+    status, text, _ = command("stack", FACTORY, *write(tmp_path, models), *flags.split())
+    assert status == 0 and "mean 0.5,0.5,0.5" in text and "do not record" in text
+
+    whole = to_tensor(Image.open(data / "b/0.png"))[None] * 2 - 1
+    torch.testing.assert_close(branchify.preprocess(branchify.load(out), data / "b/0.png"), whole)
+    with pytest.warns(UserWarning, match="also chose"):
+        validation_data(branchify.load(out), data)
+
+
+def test_stacked_masks_are_written_with_the_values_that_they_had(command, tmp_path):
+    data, out = make_masks(tmp_path / "data", 4), tmp_path / "stack.safetensors"
+    for file in data.glob("masks/*"):
+        Image.open(file).point(lambda value: 255 * value).save(file)
+    (data / "classes.txt").write_text("ground\nsquare\n")
+    flags = f"--data {data} --input-size 3,16,16 --pick single --out {out}"
+    files = write(tmp_path, [tiny_unet(), tiny_unet()])
+    assert command("stack", "tests.training.support:tiny_unet", *files, *flags.split())[0] == 0
+    assert ModelInfo.of(branchify.load(out, tiny_unet())).mask_values == (0, 255)

@@ -173,3 +173,44 @@ def test_a_trained_model_keeps_its_own_preprocessing(kept_in, tmp_path):
     result = train(data, tmp_path / "run", tmp_path / "trained.safetensors", pretrained=True, **AS_IT_IS)
     assert ModelInfo.of(result.model).preprocessing.timm_arguments() == own
     assert_scored_as(result, trained, data, **own)
+
+
+@on_a_cpu
+def test_a_checkpoint_from_timm_keeps_its_numbering_and_its_crop(tmp_path):
+    data = make_folder(tmp_path / "data", 8, dict(zip(("9", "10", "b"), COLOURS.values(), strict=True)))
+    trained = tiny_net().eval()
+    torch.save(trained.state_dict(), tmp_path / "old.pt")
+    given = HALVES | {"crop_pct": 0.8}
+    result = train(
+        data, tmp_path / "run", checkpoint=tmp_path / "old.pt", class_order="timm", **given, **AS_IT_IS
+    )
+    index_of = timm.data.ImageDataset(str(data)).reader.class_to_idx
+    outputs = trained(inputs(data, result.evaluation.names, **given))
+    expected = outputs[:, [index_of[name] for name in result.model.class_names]]
+    torch.testing.assert_close(result.evaluation.logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_what_is_not_known_about_a_checkpoint_is_said(tmp_path, capsys, recwarn):
+    data = make_folder(tmp_path / "data", 8)
+
+    def doubts(checkpoint, name):
+        recwarn.clear()
+        train(data, tmp_path / name, checkpoint=checkpoint, epochs=0)
+        may_have_leaked = any("may have learned from them" in str(each.message) for each in recwarn)
+        return "do not record" in capsys.readouterr().err, may_have_leaked
+
+    torch.save(tiny_net().state_dict(), tmp_path / "old.pt")
+    assert doubts(tmp_path / "old.pt", "bare") == (True, True)
+    assert doubts(tmp_path / "bare", "again") == (False, False)
+
+
+@on_a_cpu
+def test_one_logit_is_turned_round_with_its_two_classes(tmp_path):
+    data = make_folder(tmp_path / "data", 8, {"Yes": COLOURS["red"], "no": COLOURS["blue"]})
+    trained = tiny_net(1).eval()
+    torch.save(trained.state_dict(), tmp_path / "old.pt")
+    start = {"checkpoint": tmp_path / "old.pt", "class_order": "timm"}
+    model = train(data, tmp_path / "run", tiny_net(1), **start, **HALVES, **AS_IT_IS).model
+    images = inputs(data, ["Yes/0.png", "no/0.png"], **HALVES)
+    assert model.class_names == ["Yes", "no"]
+    torch.testing.assert_close(model(images).sigmoid(), 1 - trained(images).sigmoid())
