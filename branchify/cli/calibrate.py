@@ -11,13 +11,12 @@ import torch
 import typer
 from torch import nn
 
-from branchify.cli.model_files import refuse_checkpoints, refuse_onnx
+from branchify.cli.model_files import own_layers, refuse_checkpoints, refuse_onnx
 from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP
 from branchify.errors import BranchifyError
 from branchify.evaluation.calibration.calibrate import calibrate as fit_predictor
 from branchify.evaluation.calibration.calibrate import require_enough
 from branchify.evaluation.validation_data import ValidationData, validation_data
-from branchify.models.spec import build_for_counting
 from branchify.nn.info import ModelInfo
 from branchify.nn.predictor import Predictor
 from branchify.serialization.files import load, save
@@ -44,7 +43,7 @@ def calibrate(
     refuse_onnx(run)
     file = model_file_of(run)
     with redirect_stdout(sys.stderr):
-        source = build_for_counting(model, None, None) if model else None
+        source = own_layers(model)
         out = _destination(run, file, out, source)
         network = load(file, source)
         validation = validation_data(network, data, split, label_column)

@@ -8,13 +8,12 @@ from typing import Annotated
 
 import typer
 
-from branchify.cli.model_files import refuse_checkpoints
+from branchify.cli.model_files import own_layers, refuse_checkpoints
 from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP, RUN_HELP, TASK_HELP
 from branchify.cli.scores import print_summary
 from branchify.errors import BranchifyError
 from branchify.evaluation import exports
 from branchify.evaluation.evaluate import evaluate as run_evaluation
-from branchify.models.spec import build_for_counting
 from branchify.nn.task import TaskKind
 from branchify.training.run_folder import RunFolder
 
@@ -58,7 +57,7 @@ def evaluate(
         folder = RunFolder(run if run.is_dir() else run.parent)
         exports.draw_diversity(folder.read_checkpoint().history, diversity)
     with redirect_stdout(sys.stderr):
-        source = build_for_counting(model, None, None) if model else None
+        source = own_layers(model)
         evaluation = run_evaluation(
             run,
             data,

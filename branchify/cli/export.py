@@ -11,7 +11,7 @@ import typer
 from torch import nn
 
 from branchify._utils.introspect import format_size
-from branchify.cli.model_files import refuse_checkpoints, refuse_onnx
+from branchify.cli.model_files import own_layers, refuse_checkpoints, refuse_onnx
 from branchify.cli.parsing import LABEL_COLUMN_HELP, numbers
 from branchify.errors import BranchifyError
 from branchify.evaluation.early_exit import early_exit as fit_early_exit
@@ -19,7 +19,6 @@ from branchify.evaluation.validation_data import validation_data
 from branchify.inference.export import check_destination, int8_change_of
 from branchify.inference.export import export as export_model
 from branchify.inference.interface import input_size_of
-from branchify.models.spec import build_for_counting
 from branchify.nn.early_exit import EarlyExit
 from branchify.nn.info import ModelInfo
 from branchify.nn.predictor import Predictor
@@ -63,7 +62,7 @@ def export(
     file = _predictor_file(run) if calibrated else model_file_of(run)
     out = check_destination(out)
     with redirect_stdout(sys.stderr):
-        source = build_for_counting(model, None, None) if model else None
+        source = own_layers(model)
         network = load(file, source)
         _check_flags_for_thresholds(network, early_exit, members, size)
         validation = validation_data(network, data, label_columns=label_column) if data else None

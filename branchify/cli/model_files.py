@@ -1,11 +1,25 @@
-"""Files that look like a model and that a command cannot take, with the command that can."""
+"""The arguments that name a trained model. A file of the wrong kind is sent to the command that takes it."""
 
 from pathlib import Path
 
+from torch import nn
+
 from branchify.errors import BranchifyError
+from branchify.models.spec import build_for_counting, build_for_training
 from branchify.training.source import holds_model
 
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+
+
+def own_layers(spec: str | None) -> nn.Module | None:
+    """What `--model` names, for `load`."""
+    if not spec:
+        return None
+    try:
+        return build_for_counting(spec, None, None)
+    except BranchifyError:
+        # `train` gives a factory its num_classes, so it may need one. Any will do: no weights are used.
+        return build_for_training(spec, 2, None, pretrained=False)
 
 
 def is_checkpoint(path: Path) -> bool:

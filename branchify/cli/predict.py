@@ -9,14 +9,13 @@ from typing import Annotated
 
 import typer
 
-from branchify.cli.model_files import refuse_checkpoints
+from branchify.cli.model_files import own_layers, refuse_checkpoints
 from branchify.cli.parsing import RUN_HELP, TASK_HELP
 from branchify.cli.status import CHECK_FAILED
 from branchify.evaluation.prediction.job import Job
 from branchify.evaluation.prediction.predict import predict as write_predictions
 from branchify.evaluation.prediction.results import Summary
 from branchify.evaluation.prediction.tables import as_json, write_csv
-from branchify.models.spec import build_for_counting
 from branchify.nn.task import TaskKind
 
 
@@ -40,7 +39,7 @@ def predict(
     """Label new images. The exit status is 1 if some could not be read."""
     refuse_checkpoints(run)
     with redirect_stdout(sys.stderr):
-        source = build_for_counting(model, None, None) if model else None
+        source = own_layers(model)
     if out is None:
         summary = _print_predictions(Job(run, paths, top_k, batch_size, source, task), wants_json)
     else:

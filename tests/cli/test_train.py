@@ -8,7 +8,7 @@ from PIL import Image
 import branchify
 from branchify.cli import main
 from branchify.cli.train import train
-from tests.training.support import FACTORY, make_folder
+from tests.training.support import FACTORY, make_folder, tiny_net
 
 SETTINGS = "--epochs 6 --batch-size 12 --lr 0.02 --validate-every 6 --compare"
 CLASSES = {"=1+1": (200, 40, 40), "[bold]é": (40, 200, 40)}
@@ -78,3 +78,13 @@ def test_a_run_is_a_checkpoint_that_needs_no_model(command, folder, tmp_path):
     assert report["ensemble"]["nll"] == pytest.approx(
         branchify.evaluate(folder / "run", folder / "data").scores()["nll"], abs=1e-2
     )
+
+
+def needs_a_class_count(num_classes):
+    return tiny_net(num_classes)
+
+
+def test_a_factory_that_train_takes_also_serves_as_the_source(command, folder):
+    line = ("predict", folder / "run", folder / "data")
+    status, out, _ = command(*line, "--model", "tests.cli.test_train:needs_a_class_count")
+    assert (status, out) == command(*line)[:2] and status == 0
