@@ -14,7 +14,7 @@ from tests.support import SMALL, Apply, assert_rebuilt_faithfully, copy_weights,
 
 
 def double_tensors(_, x):
-    return x * 2 if torch.is_tensor(x) else x
+    return x * 2 if type(x) is torch.Tensor else x
 
 
 def add_constant(block, x):
@@ -130,3 +130,27 @@ def test_plan_reports_a_final_softmax_and_frozen_layers():
     plan = str(branchify.transform(source, input_size=SMALL).plan)
     assert "1: ends in LogSoftmax" in plan
     assert "0.fc: frozen in the source" in plan
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x * 2 if torch.is_tensor(x) else x,
+        lambda x: x * 2 if torch.jit.isinstance([x], list[torch.Tensor]) else x,
+        lambda x: torch.as_tensor(x, dtype=torch.float64).float() + torch.as_tensor(x),
+    ],
+)
+def test_torchs_own_type_tests_see_a_tensor(step):
+    assert_rebuilt_faithfully(Apply(lambda m, x: m.net(step(x)), net=small_net()), SMALL)
+
+
+def test_a_model_that_runs_is_not_said_to_have_the_wrong_input_size():
+    source = Apply(lambda m, x: m.net(x if type(x) is torch.Tensor else x[:, :1]), net=small_net())
+    with pytest.raises(BranchifyError, match="runs at input size 3x32x32, but not when traced"):
+        branchify.transform(source, input_size=SMALL)
+
+
+def test_a_refusal_names_the_unused_layers_that_swell_the_budget():
+    source = Apply(lambda m, x: m.net(x), net=small_net(), spare=nn.Linear(2000, 2000))
+    with pytest.raises(BranchifyError, match="do not depend on 96% of the source's parameters, in spare"):
+        branchify.transform(source, input_size=SMALL)

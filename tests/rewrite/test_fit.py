@@ -353,3 +353,10 @@ def test_a_regression_recovers_the_layer_that_made_its_targets(layer, shape):
     view.set_matrices(matrices)
     torch.testing.assert_close(student.weight, layer.weight, atol=0.02, rtol=0)
     torch.testing.assert_close(offsets, layer.bias, atol=0.03, rtol=0)
+
+
+def test_a_model_may_overwrite_what_a_backward_pass_would_need():
+    layers = conv_block(3, WIDTH), conv_block(WIDTH, WIDTH, 2), nn.Flatten(), nn.Linear(16 * WIDTH, CLASSES)
+    source = Apply(lambda m, x: m.net(x).exp().add_(1), net=nn.Sequential(*layers)).eval()
+    fitted = branchify.transform(source, n=1, init="fit", data=IMAGES)
+    torch.testing.assert_close(fitted(UNSEEN), source(UNSEEN), atol=0.01, rtol=0)

@@ -242,3 +242,39 @@ def test_a_waveform_reaches_the_convs_as_a_spectrogram():
     rebuilt = branchify.transform(source, n=1, init="inherit", input_size=(1, 256))
     torch.testing.assert_close(rebuilt(sounds), source(sounds))
     assert_parity(source, branchify.transform(source, input_size=(1, 256)), (1, 256))
+
+
+def decoder_that_matches_sizes(match, axes=slice(2, None)):
+    def forward(m, x):
+        skip = m.down(x)
+        up = m.up(m.deep(skip))
+        if up.shape[axes] != skip.shape[axes]:
+            up = match(up, skip)
+        return m.head(m.merge(torch.cat([up, skip], 1)))
+
+    deep = nn.Sequential(nn.MaxPool2d(2), conv_block(32, 64), conv_block(64, 64))
+    layers = {"down": conv_block(3, 32), "deep": deep, "up": nn.ConvTranspose2d(64, 32, 2, 2)}
+    return Apply(forward, **layers, merge=conv_block(64, 32), head=nn.Conv2d(32, 2, 1)).eval()
+
+
+@pytest.mark.parametrize("axes", [slice(2, None), slice(None)])
+def test_a_decoder_that_resizes_only_when_it_must_runs_at_any_size(axes, tmp_path):
+    source = decoder_that_matches_sizes(
+        lambda up, skip: nn.functional.interpolate(up, skip.shape[2:], mode="bilinear"), axes
+    )
+    rebuilt = branchify.transform(source, n=1, init="inherit", input_size=(3, 16, 16))
+    for size in ((16, 16), (19, 21), (24, 20)):
+        images = torch.randn(2, 3, *size)
+        torch.testing.assert_close(rebuilt(images), source(images))
+    assert_survives_saving(
+        branchify.transform(source, input_size=(3, 16, 16)), torch.randn(1, 3, 19, 21), tmp_path
+    )
+
+
+@pytest.mark.parametrize("match", [lambda up, _: nn.functional.pad(up, (0, 1, 0, 1)), lambda up, _: 2 * up])
+def test_a_path_for_unequal_sizes_that_changes_the_result_is_not_taken(match):
+    source, images = decoder_that_matches_sizes(match), torch.randn(2, 3, 16, 16)
+    rebuilt = branchify.transform(source, n=1, init="inherit", input_size=(3, 16, 16))
+    torch.testing.assert_close(rebuilt(images), source(images))
+    with pytest.raises(BranchifyError, match="this input differs from the traced one"):
+        rebuilt(torch.randn(1, 3, 17, 17))

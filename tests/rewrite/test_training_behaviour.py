@@ -107,7 +107,7 @@ BLOCKS = {
     "a buffer by its .data": lambda: with_level(lambda level, new: setattr(level, "data", level + new)),
     "a buffer by index": lambda: with_level(lambda level, new: level.view(1).__setitem__(0, new)),
     "a type test in train mode": lambda: Apply(
-        lambda m, x: x + 1 if m.training and torch.is_tensor(x) else x
+        lambda m, x: x + 1 if m.training and type(x) is torch.Tensor else x
     ),
     "a test for gradients": lambda: Apply(lambda m, x: 2 * x if x.requires_grad else x),
     "no_grad": lambda: Apply(without_gradients),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from branchify.nn.outputs import map_outputs
 from branchify.nn.subnet import Subnet
@@ -38,7 +39,9 @@ def measure_importance(tail: Subnet, channels: Channels, features: Iterable[Any]
     effects: dict[str, Tensor] = {}
     for batch in features:
         gates.clear()
-        with torch.enable_grad():
+        # In eval mode a model may overwrite what a backward pass needs. With hooks autograd lets that
+        # pass, and the slopes stay good enough to rank channels by.
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             outputs = [
                 output
                 for output in tensors_in(tail(map_outputs(Tensor.clone, batch)))

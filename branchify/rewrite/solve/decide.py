@@ -77,7 +77,7 @@ def decide(
         deviations=tuple(dict.fromkeys(deviations)),
     )
     if options.widths != "paper" and share == 1 and not is_source:
-        require_parity(plan, branch, channels, split)
+        require_parity(plan, branch, trace, channels, split)
     return Decision(plan, solution)
 
 

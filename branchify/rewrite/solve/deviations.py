@@ -22,9 +22,7 @@ from branchify.rewrite.trace.node_facts import facts
 
 
 def trace_deviations(trace: Trace, channels: Channels, split: Split) -> Iterator[Deviation]:
-    nodes = [node for graph in trace.graphs for node in graph.nodes]
-    used = {str(node.target) for node in nodes if node.op in ("call_module", "get_attr")}
-    for path in _unused(trace.skeleton, "", used):
+    for path in unused_paths(trace):
         yield Deviation(path, "dropped as an auxiliary head or unused layer: the logits do not depend on it")
     last = logits_node(trace.eval_graph)
     if last in channels.ops and re.search("softmax|sigmoid", channels.ops[last].name.lower()):
@@ -55,6 +53,12 @@ def trace_deviations(trace: Trace, channels: Channels, split: Split) -> Iterator
 
 def _has_parameters(trace: Trace, path: str) -> bool:
     return bool(list(trace.skeleton.get_submodule(path).parameters()))
+
+
+def unused_paths(trace: Trace) -> list[str]:
+    nodes = [node for graph in trace.graphs for node in graph.nodes]
+    used = {str(node.target) for node in nodes if node.op in ("call_module", "get_attr")}
+    return list(_unused(trace.skeleton, "", used))
 
 
 def _unused(module: nn.Module, prefix: str, used: set[str]) -> Iterator[str]:

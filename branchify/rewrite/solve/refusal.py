@@ -9,19 +9,24 @@ from branchify.rewrite.analyse.rules.registry import Op
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.widths import Width, size_of, spaces_in
 from branchify.rewrite.solve.cost_model import Choice, Term
+from branchify.rewrite.solve.deviations import unused_paths
 from branchify.rewrite.solve.solver import Problem
-from branchify.rewrite.trace.graphs import BATCH
+from branchify.rewrite.trace.graphs import BATCH, Trace
 from branchify.rewrite.trace.node_facts import facts
 
 # With less than this share of a branch's budget beyond narrowing, no layer is to blame.
 _PINNED_SHARE = 0.3
 
 
-def require_parity(plan: Plan, branch: Problem, channels: Channels, split: Split) -> None:
+def require_parity(plan: Plan, branch: Problem, trace: Trace, channels: Channels, split: Split) -> None:
     params, macs = plan.ensemble.params / plan.source.params, plan.ensemble.macs / plan.source.macs
     if max(abs(params - 1), abs(macs - 1)) <= plan.tolerance:
         return
-    causes = [_pinned_layer(plan, branch, channels, split), _layers_without_a_rule(channels, split)]
+    causes = [
+        _unused_layers(plan, branch, trace),
+        _pinned_layer(plan, branch, channels, split),
+        _layers_without_a_rule(channels, split),
+    ]
     cause = (
         " ".join(filter(None, causes)) or "The branched layers are too few or too narrow to divide finely."
     )
@@ -29,6 +34,19 @@ def require_parity(plan: Plan, branch: Problem, channels: Channels, split: Split
         f"The budget cannot be met with {plan.n} branches from {plan.split}: the nearest widths give "
         f"{params:.4f}x parameters and {macs:.4f}x MACs, against a tolerance of {plan.tolerance:g}. {cause} "
         "Try fewer branches or groups, an earlier split, or a larger tolerance."
+    )
+
+
+def _unused_layers(plan: Plan, branch: Problem, trace: Trace) -> str | None:
+    """They count as the source's parameters, which the branches then have to spend at no cost in MACs."""
+    paths = unused_paths(trace)
+    inside = tuple(f"{path}." for path in paths)
+    unused = sum(p.numel() for name, p in trace.skeleton.named_parameters() if f"{name}.".startswith(inside))
+    if unused < _PINNED_SHARE * branch.model.cost(Choice()).params:
+        return None
+    return (
+        f"The outputs do not depend on {unused / plan.source.params:.0%} of the source's parameters, in "
+        f"{', '.join(paths[:5])}: replace those layers with nn.Identity()."
     )
 
 

@@ -32,8 +32,13 @@ class _Differs(Exception):
     """Holds the path of the module to blame."""
 
 
-def first_unfaithful(source: nn.Module, skeleton: nn.Module, traces: Traces) -> tuple[str, bool] | None:
-    """The path of the innermost module that the traces get wrong, and whether that was in train mode."""
+def first_unfaithful(
+    source: nn.Module, skeleton: nn.Module, traces: Traces, *, same_steps: bool
+) -> tuple[str, bool] | None:
+    """The path of the innermost module that the traces get wrong, and whether that was in train mode.
+
+    Without `same_steps`, the traces may hold further steps that change no value.
+    """
     weight = first_weight(source)
     if weight.is_meta or not any(map(_runs_users_code, source.modules())):
         return None
@@ -55,7 +60,7 @@ def first_unfaithful(source: nn.Module, skeleton: nn.Module, traces: Traces) -> 
             return None  # with nothing to compare, the checks on shapes must do
         try:
             with _in_mode(traced, training):
-                _Comparison(traced, *traces[training], results).run(inputs)
+                _Comparison(traced, *traces[training], results, same_steps).run(inputs)
             _compare_state(real.model, traced, graphs)
         except _Differs as difference:
             return difference.args[0], training
@@ -136,12 +141,14 @@ def _pairs(ours: Any, real: Any) -> Iterator[tuple[Any, Any]]:
         yield ours, real
 
 
-def _agree(ours: object, real: object) -> bool:
+def _agree(ours: object, real: object, same_steps: bool = True) -> bool:
     if not isinstance(real, Tensor):
         return real is None and not isinstance(ours, Tensor)
     if not isinstance(ours, Tensor) or (ours.shape, ours.dtype) != (real.shape, real.dtype):
         return False
-    if ours.requires_grad != real.requires_grad or _backward_steps(ours) != _backward_steps(real):
+    if ours.requires_grad != real.requires_grad or (
+        same_steps and _backward_steps(ours) != _backward_steps(real)
+    ):
         return False
     if torch.equal(ours, real):
         return True
@@ -166,10 +173,15 @@ class _Comparison(fx.Interpreter):
     """Runs a graph, and raises `_Differs` at the first call whose result is not the real one."""
 
     def __init__(
-        self, model: nn.Module, graph: fx.Graph, regions: list[Region], real: dict[str, deque[Any]]
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        regions: list[Region],
+        real: dict[str, deque[Any]],
+        same_steps: bool,
     ) -> None:
         super().__init__(model, graph=graph)
-        self.extra_traceback = False
+        self.extra_traceback, self.same_steps = False, same_steps
         nodes = list(graph.nodes)
         self.due: dict[fx.Node, list[tuple[str, fx.Node, Any]]] = defaultdict(list)
         for region in regions:
@@ -190,7 +202,7 @@ class _Comparison(fx.Interpreter):
         if n in self.kept:
             self.kept[n] = result
         for path, node, expected in self.due.pop(n, ()):
-            if not all(_agree(*pair) for pair in _pairs(self.kept[node], expected)):
+            if not all(_agree(*pair, self.same_steps) for pair in _pairs(self.kept[node], expected)):
                 raise _Differs(path)
         return result
 

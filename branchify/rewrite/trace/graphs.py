@@ -1,7 +1,7 @@
 """Trace a weightless copy of the source, once in each mode, and explain why where that cannot be done."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,14 +9,23 @@ import torch
 from torch import Tensor, fx, nn
 
 from branchify._utils.checks import InputSize
+from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import advice_on_input_size, eager_copy, first_weight, format_size
 from branchify.errors import BranchifyError, summarise
-from branchify.rewrite.trace.classifier import count_classes, keep_eval_logits, keep_train_logits, logits_node
+from branchify.nn.outputs import main_output
+from branchify.rewrite.trace.classifier import (
+    count_classes,
+    keep_eval_logits,
+    keep_train_logits,
+    logits_node,
+    returned,
+)
 from branchify.rewrite.trace.draws import ADVICE, python_random_state, this_thread_drew
 from branchify.rewrite.trace.fidelity import first_unfaithful
 from branchify.rewrite.trace.node_facts import DoesNotRun, Region, Untraceable
 from branchify.rewrite.trace.patches import ONE_TRACE_AT_A_TIME
 from branchify.rewrite.trace.proxy import DataDependent
+from branchify.rewrite.trace.size_tests import Site, sites_in
 from branchify.rewrite.trace.state import settings
 from branchify.rewrite.trace.supported import require_cnn
 from branchify.rewrite.trace.tracer import ValueTracer
@@ -52,23 +61,42 @@ def trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
     _refuse_torchscript(model)
     require_cnn(model)
     with ONE_TRACE_AT_A_TIME:
-        return _trace(model, input_size, is_leaf)
+        return _for_any_size(model, _trace(model, input_size, is_leaf, frozenset()), is_leaf)
 
 
-def _trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
+def _for_any_size(model: nn.Module, best: Trace, is_leaf: IsLeaf) -> Trace:
+    """In a decoder, take the path for unequal sizes wherever a real run shows that it changes nothing."""
+    if first_weight(model).is_meta or main_output(returned(best.eval_graph)).ndim <= 2:
+        return best
+    taken: frozenset[Site] = frozenset()
+    for site in sites_in(best.eval_graph, best.skeleton):
+        with suppress(BranchifyError):
+            trial = _trace(model, best.input_size, is_leaf, taken | {site})
+            # A block in which that path fails, or gives another result, would have been kept whole.
+            if _modules_called(trial) == _modules_called(best):
+                best, taken = trial, taken | {site}
+    return best
+
+
+def _modules_called(trace: Trace) -> list[object]:
+    return [node.target for graph in trace.graphs for node in graph.nodes if node.op == "call_module"]
+
+
+def _trace(
+    model: nn.Module, input_size: InputSize, is_leaf: IsLeaf, taken_as_unequal: frozenset[Site]
+) -> Trace:
     skeleton = eager_copy(model, "meta")
     for module in skeleton.modules():
         _register_plain_tensors(module)
     example = torch.empty(BATCH, *input_size, dtype=first_weight(skeleton).dtype, device="meta")
     opaque: set[nn.Module] = set()
+    new_tracer = partial(ValueTracer, model, example, is_leaf, opaque, taken_as_unequal)
 
     def record(keep_outputs: Callable[[fx.Graph], None]) -> ValueTracer:
-        tracer, random_state = ValueTracer(model, example, is_leaf, opaque), python_random_state()
+        tracer, random_state = new_tracer(), python_random_state()
         with _explained(tracer):
             keep_outputs(tracer.trace(skeleton))
-        if this_thread_drew(
-            random_state, lambda: ValueTracer(model, example, is_leaf, opaque).trace(skeleton)
-        ):
+        if this_thread_drew(random_state, lambda: new_tracer().trace(skeleton)):
             raise BranchifyError(
                 "The model's forward draws random numbers from Python or NumPy, and a trace would freeze "
                 f"them. {ADVICE}."
@@ -87,7 +115,7 @@ def _trace(model: nn.Module, input_size: InputSize, is_leaf: IsLeaf) -> Trace:
         if len(opaque) > known:
             continue
         traces = {False: (eval_graph, evaluating.regions), True: (training.graph, training.regions)}
-        if fault := first_unfaithful(model, skeleton, traces):
+        if fault := first_unfaithful(model, skeleton, traces, same_steps=not taken_as_unequal):
             opaque.add(_to_keep_whole(skeleton, *fault, opaque, is_leaf))
             continue
         return Trace(
@@ -160,9 +188,15 @@ def _explained(tracer: ValueTracer) -> Iterator[None]:
     try:
         yield
     except DoesNotRun as failure:
+        problem = f"{failure.path or 'forward'} raised {summarise(failure.cause)}"
+        if not tracer.root.training and _runs(tracer.source, tracer.example):
+            raise BranchifyError(
+                f"The model runs at input size {size}, but not when traced: {problem}. The code there or "
+                "before it tests a tensor's type, or makes a shape that depends on its values. Move that "
+                "code into a function decorated with torch.fx.wrap."
+            ) from failure.cause
         raise BranchifyError(
-            f"The model does not run at input size {size}: {failure.path or 'forward'} "
-            f"raised {summarise(failure.cause)}. {advice_on_input_size(tracer.root)}"
+            f"The model does not run at input size {size}: {problem}. {advice_on_input_size(tracer.root)}"
         ) from failure.cause
     except DataDependent as error:
         raise BranchifyError(
@@ -179,6 +213,14 @@ def _explained(tracer: ValueTracer) -> Iterator[None]:
             f"{_running(tracer)} failed when traced at input size {size} ({summarise(error)}). "
             "Check the input_size; if the model runs at it, move the failing code into a small module."
         ) from error
+
+
+def _runs(source: nn.Module, example: Tensor) -> bool:
+    try:
+        dry_run(source, tuple(example.shape[1:]), lambda model, one: model(torch.cat([one] * len(example))))
+    except RunFailed:
+        return False
+    return True
 
 
 def _running(tracer: ValueTracer) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
 from branchify.nn.operations import functions
-from branchify.rewrite.trace.proxy import is_instance, length
+from branchify.rewrite.trace.proxy import ValueProxy, is_instance, length, values_of
 
 # fx patches nn.Module for the whole process, so two traces at once would undo each other's patches.
 ONE_TRACE_AT_A_TIME = threading.RLock()
@@ -52,6 +52,24 @@ def factories_recorded() -> Iterator[None]:
     with ExitStack() as patches:
         for name in _TAKE_SIZES:
             patches.enter_context(_replaced(torch, name, recording(functions()[f"torch.{name}"])))
+        yield
+
+
+@contextmanager
+def stand_ins_taken_for_tensors() -> Iterator[None]:
+    """torch's own tests of a type would send the trace down a path that no real tensor takes."""
+    as_tensor, is_of_type = functions()["torch.as_tensor"], torch.jit.isinstance
+
+    def converted(data: Any, dtype: Any = None, device: Any = None) -> Any:
+        if not isinstance(data, ValueProxy) or not is_instance(data, Tensor):
+            return as_tensor(data, dtype=dtype, device=device)
+        return data if dtype is device is None else data.to(device=device, dtype=dtype)
+
+    with (
+        _replaced(torch, "as_tensor", converted),
+        _replaced(torch, "is_tensor", lambda obj: is_instance(obj, Tensor)),
+        _replaced(torch.jit, "isinstance", lambda obj, kind: is_of_type(values_of(obj), kind)),
+    ):
         yield
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
 
 from branchify.nn.operations import expect
 from branchify.rewrite.trace.node_facts import DoesNotRun, Untraceable, facts
+from branchify.rewrite.trace.size_tests import SITE, Site, compares_two_maps
 
 
 class DataDependent(Exception):
@@ -49,8 +51,17 @@ class ValueProxy(fx.Proxy):
         value = facts(self.node).value
         if isinstance(value, tuple | list):
             return bool(value)
-        condition = self if isinstance(value, bool) else operator.ne(self, 0)
-        return bool(_settle(condition))
+        if not isinstance(value, bool):
+            return bool(_settle(operator.ne(self, 0)))
+        if not compares_two_maps(self.node):
+            return bool(_settle(self))
+        site, if_unequal = _callers_instruction(), self.node.target is operator.ne
+        if site in self.tracer.taken_as_unequal:  # type: ignore[attr-defined]
+            return if_unequal
+        _settle(self)
+        if value != if_unequal:
+            next(iter(reversed(self.node.graph.nodes))).meta[SITE] = site
+        return value
 
     def __index__(self) -> int:
         value = _settle(self)
@@ -107,7 +118,7 @@ class ValueProxy(fx.Proxy):
         return self._augment(operator.itruediv, operator.truediv, other)
 
 
-def _callers_instruction() -> tuple[object, int]:
+def _callers_instruction() -> Site:
     """Where the model's code is: the same for everything that torch does to serve one of its calls."""
     model_frame = sys._getframe(2)  # past this function and the proxy's method
     return model_frame.f_code, model_frame.f_lasti
@@ -122,6 +133,11 @@ def nodes_of(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return (list if isinstance(value, list) else tuple)(map(nodes_of, value))
     return value if type(value) in (bool, int, float, str) else None
+
+
+def values_of(item: Any) -> Any:
+    """With each proxy's value in its place, in the same kinds of container."""
+    return pytree.tree_map_only(ValueProxy, lambda proxy: facts(proxy.node).value, item)
 
 
 def length(item: Any) -> Any:

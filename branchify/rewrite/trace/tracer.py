@@ -32,8 +32,10 @@ from branchify.rewrite.trace.patches import (
     checkpoints_replaced_by,
     factories_recorded,
     show_values_to_builtins,
+    stand_ins_taken_for_tensors,
 )
 from branchify.rewrite.trace.proxy import DataDependent, ValueProxy, nodes_of
+from branchify.rewrite.trace.size_tests import Site
 from branchify.rewrite.trace.state import stateless
 
 _AUTOCAST = "its torch.autocast block is not kept; put autocast around the call of the ensemble"
@@ -48,9 +50,15 @@ class ValueTracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(
-        self, source: nn.Module, example: Tensor, is_leaf: Callable[[nn.Module], bool], opaque: set[nn.Module]
+        self,
+        source: nn.Module,
+        example: Tensor,
+        is_leaf: Callable[[nn.Module], bool],
+        opaque: set[nn.Module],
+        taken_as_unequal: frozenset[Site],
     ) -> None:
         super().__init__()
+        self.taken_as_unequal = taken_as_unequal
         self.source, self.example, self.is_leaf, self.opaque = source, example, is_leaf, opaque
         self.calls: list[Call] = []  # those that are running
         self.regions: list[Region] = []  # in the order in which they ended
@@ -72,6 +80,7 @@ class ValueTracer(fx.Tracer):
         with (
             self.patches,
             factories_recorded(),
+            stand_ins_taken_for_tensors(),
             checkpoints_replaced_by(self._checkpointed),
             NoFrozenDraws(self.is_tracing),
             torch.enable_grad(),
