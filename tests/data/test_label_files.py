@@ -157,8 +157,7 @@ def test_a_trained_models_classes_show_its_columns(read):
         ("image,label,label\na.png,cat,dog", "two columns called 'label'"),
         ("a.png,cat\nb.png,dog", "no header"),
         ("image,label\n", "no rows"),
-        ("image,label\na.png,кошка".encode("cp1251"), "line 2, is not UTF-8"),
-        ("image,label\na.png,café\n".encode() + "b.png,café".encode("cp1252"), "line 3, is not UTF-8"),
+        ("image,label\na.png,café".encode("cp1252"), "line 2, is not UTF-8"),
         ("image,label\na.png,cat".encode("utf-16-le"), "not UTF-8"),
     ],
 )
@@ -190,8 +189,6 @@ def test_the_only_patient_with_a_class_is_trained_on(read):
         assert [sample.class_name for sample in val] == ["usual"] * 2
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_excels_other_encodings_keep_their_accents(read, encoding, recwarn):
-    dataset = read("image\tlabel\r\na.png\tcafé\r\nb.png\tGröße\r\n".encode(encoding))
+def test_excels_unicode_text_keeps_its_accents(read):
+    dataset = read("image\tlabel\r\na.png\tcafé\r\nb.png\tGröße\r\n".encode("utf-16"))
     assert dataset.classes == ("Größe", "café") and targets(dataset) == [1, 0]
-    assert any("gives 'café'" in str(each.message) for each in recwarn) == (encoding == "cp1252")

@@ -1,10 +1,8 @@
 """Read a CSV file as spreadsheets save it."""
 
-import codecs
 import csv
 import io
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +14,6 @@ from branchify.errors import BranchifyError
 _SEPARATORS = "\t;,|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[\t;,]*(?=[\r\n])', re.IGNORECASE)
 _LINES_SURVEYED = 200
-_SAVE_AS = 'Save it as "CSV UTF-8".'
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
@@ -50,34 +47,18 @@ def names_an_image(cell: str) -> bool:
 
 
 def read_text(path: Path) -> str:
+    """UTF-8, or what its byte order mark says."""
+    import webencodings  # here, so that only text files need it
+
     try:
-        content = path.read_bytes()
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
     except OSError as error:
         raise BranchifyError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        text = _in_the_western_code_page(path, content, error)
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BranchifyError(f'{path}, line {line}, is not UTF-8 text. Save it as "CSV UTF-8".') from error
     if "\0" in text:
-        raise BranchifyError(f"{path} is not UTF-8 text. {_SAVE_AS}")
-    return text
-
-
-def _in_the_western_code_page(path: Path, content: bytes, error: UnicodeDecodeError) -> str:
-    """Excel's plain "CSV" is in its system's code page. The file does not say which, so this is a guess."""
-    line = error.object.count(b"\n", 0, error.start) + 1
-    fault = f"{path}, line {line}, is not UTF-8 text."
-    text = content.decode("cp1252", errors="replace")
-    # Accents are lone letters in Western words. Runs of them are another script, or UTF-8 mixed in.
-    example = re.search(r"[A-Za-z]*[^\x00-\x7f][A-Za-z]*", text)
-    if example is None or re.search(r"[\0\ufffd]|[^\x00-\x7f]{3}|[ÂÃ][^\x00-\x7f]", text):
-        raise BranchifyError(f"{fault} {_SAVE_AS}") from error
-    warnings.warn(
-        f"{fault} It is read as Western European, which gives {example[0]!r}. "
-        'If that is wrong, save it as "CSV UTF-8".',
-        stacklevel=2,
-    )
+        raise BranchifyError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".')
     return text
 
 
