@@ -40,6 +40,10 @@ def stack(
     ] = None,
     unlabelled: Annotated[Path | None, _student("More images to distil on.", "none", metavar="DIR")] = None,
     n: Annotated[int | None, _student("Give that model so many branches.", "none", "--n", "-n")] = None,
+    also: Annotated[
+        list[str] | None,
+        _student("Another architecture among the files. Repeat it for several.", "none", metavar="MODEL"),
+    ] = None,
     ema: Annotated[bool | None, _files("EMA or raw weights.", "EMA if present")] = None,
     key: Annotated[str | None, _files("Where the weights are in each file.", "found")] = None,
     num_classes: Annotated[int | None, _files("Build MODEL with so many classes.", "the files'")] = None,

@@ -63,7 +63,7 @@ def check_branches(model: nn.Module, branches: int | None) -> None:
 
 
 def distilled(
-    model: nn.Module,
+    models: list[nn.Module],
     files: Sequence[Path],
     samples: list[Sample],
     batch_size: int,
@@ -72,15 +72,15 @@ def distilled(
     **teaching: Any,
 ) -> nn.Module:
     """`teaching` are keywords of `stacking.distil`. A branched student is fitted to the plain start."""
-    preprocessing = ModelInfo.of(model).preprocessing
+    preprocessing = ModelInfo.of(models[0]).preprocessing
     assert preprocessing is not None
     images = Images(samples, [_NO_CLASS], preprocessing.uncropped(), reused=True)
     loader, student = Unlabelled(images, preprocessing, batch_size), None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if branches is not None:
-            start, size = stacking.distil(model, files, loader, 0, **teaching), preprocessing.input_size
+            start, size = stacking.distil(models, files, loader, 0, **teaching), preprocessing.input_size
             split = last_stage(start, check_options(branches).groups, size)
             data = islice(loader, _FITTED_BATCHES)
             student = transform(start, branches, split=split, input_size=size, init="fit", data=data, seed=0)
-        return stacking.distil(model, files, loader, epochs, student=student, **teaching)
+        return stacking.distil(models, files, loader, epochs, student=student, **teaching)

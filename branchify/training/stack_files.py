@@ -25,6 +25,7 @@ from branchify.stacking.distilling import MAX_EPOCHS
 from branchify.stacking.listing import RESULT_NOTE, is_result, list_files, training_order
 from branchify.stacking.reading import common_loss, have_losses
 from branchify.stacking.weighting import RULE_BY_LABEL, Numbers
+from branchify.training import stack_architectures as architectures
 from branchify.training import stack_inputs as inputs
 from branchify.training.class_order import CLASS_ORDERS
 from branchify.training.inputs import in_words
@@ -55,6 +56,7 @@ class StackOptions:
     distil: int | None = None  # epochs
     unlabelled: Path | None = None
     n: int | None = None  # the student's branches
+    also: list[str] | None = None  # the MODEL arguments of further architectures
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
 
     if run:
         model = inputs.model_of_run(run, options.source)
+    elif options.also:
+        model = architectures.model_among(spec, files, options.num_classes, options.ema, options.key)
     else:
         model = inputs.model_like(spec, files[0], options.num_classes, options.ema, options.key)
     check_branches(model, options.n)
@@ -92,7 +96,9 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
     lessons = None
     if options.distil is not None:
         lessons = images_to_distil_on(dataset.splits.get("train", []) if dataset else [], options.unlabelled)
-    if dataset is None:
+    if options.also and lessons is not None:
+        result, stacked = _of_several_architectures(model, files, dataset, lessons, options)
+    elif dataset is None:
         result, stacked = _unscored(model, files, lessons, options)
     else:
         result, stacked = _scored(model, files, dataset, lessons, options)
@@ -111,12 +117,16 @@ def _check(options: StackOptions) -> None:
     check_count("--batch-size", options.batch_size, MAX_BATCH, least=2)
     check_choice("--class-order", options.class_order or "timm", CLASS_ORDERS)
     if options.distil is None:
-        if options.unlabelled is not None or options.n is not None:
-            raise BranchifyError("--unlabelled and --n are options of distillation. Add --distil EPOCHS.")
+        if options.unlabelled is not None or options.n is not None or options.also:
+            raise BranchifyError(
+                "--unlabelled, --n and --also are options of distillation. Add --distil EPOCHS."
+            )
         return
     check_count("--distil", options.distil, MAX_EPOCHS, least=0)
     if options.pick != "best" and not options.pick.startswith("stack-"):
         raise BranchifyError("--distil learns from a stack. Give --pick the name of one, or leave it out.")
+    if options.also and options.pick not in ("best", "stack-equal"):
+        raise BranchifyError("With --also the checkpoints have equal weights. Leave out --pick.")
 
 
 def _check_output(out: Path, given: list[Path], overwrite: bool) -> None:
@@ -145,7 +155,7 @@ def _scored(
         result, picked = comparison.build(options.pick), comparison[options.pick].name
     else:
         teacher = comparison["stack-fitted" if options.pick == "best" else options.pick]
-        result = _distilled(model, comparison.paths, teacher.weights, lessons, options, dataset.task.kind)
+        result = _distilled([model], comparison.paths, teacher.weights, lessons, options, dataset.task.kind)
         task = replace(ModelInfo.of(result).task or dataset.task, ignore_index=dataset.task.ignore_index)
         scores = score_as_compared(result, task, batches["val"], batches.get("test"))
         row = Candidate(**vars(scores), name=_DISTILLED, weights=teacher.weights, averaged=True)
@@ -155,8 +165,33 @@ def _scored(
     return result, Stacked(str(comparison), comparison.to_dict() | {"picked": picked})
 
 
-def _distilled(
+def _of_several_architectures(
     model: nn.Module,
+    files: list[Path],
+    dataset: LabelledData | None,
+    lessons: list[Sample],
+    options: StackOptions,
+) -> tuple[nn.Module, Stacked]:
+    models = [model]
+    for spec in options.also or ():
+        other = architectures.model_among(spec, files, options.num_classes, options.ema, options.key)
+        models.append(architectures.fed_like(model, spec, other, options.preprocessing, dataset))
+    # This gives the first model its class names, which the student then takes.
+    batches = inputs.open_batches(model, dataset, options.batch_size, options.class_order) if dataset else {}
+    weights = [1 / len(files)] * len(files)
+    result = _distilled(
+        models, files, weights, lessons, options, dataset.task.kind if dataset else options.task
+    )
+    document = {"checkpoints": list(map(str, files)), "weights": weights, "picked": _DISTILLED}
+    if dataset is None:
+        return result, Stacked("Not scored. Pass --data to compare it with the checkpoints.", document)
+    reading = {"ema": options.ema, "key": options.key}
+    scores = architectures.scores_beside_teachers(result, models, files, dataset, batches, **reading)
+    return result, Stacked(architectures.table(scores), document | {"scores": scores})
+
+
+def _distilled(
+    models: list[nn.Module],
     files: Sequence[Path],
     weights: Numbers,
     lessons: list[Sample],
@@ -164,7 +199,7 @@ def _distilled(
     task: TaskKind | None,
 ) -> nn.Module:
     teaching = {"weights": weights, "task": task, "ema": options.ema, "key": options.key}
-    return distilled(model, files, lessons, options.batch_size, options.distil or 0, options.n, **teaching)
+    return distilled(models, files, lessons, options.batch_size, options.distil or 0, options.n, **teaching)
 
 
 def _unscored(
@@ -185,7 +220,7 @@ def _unscored(
     losses = common_loss(files, found) if rule != "equal" or have_losses(found) else None
     weights = stacking.weights(losses or [0] * len(files), RULE_BY_LABEL[rule])
     if lessons is not None:
-        result, name = _distilled(model, files, weights, lessons, options, options.task), _DISTILLED
+        result, name = _distilled([model], files, weights, lessons, options, options.task), _DISTILLED
     elif kind == "stack":
         result = stacking.stack(model, files, weights, task=options.task, ema=options.ema, key=options.key)
     else:

@@ -89,6 +89,42 @@ def test_a_distilled_model_is_saved_and_evaluate_confirms_its_row(flags, branche
     assert branchify.evaluate(out, folder / "data").scores()["nll"] == pytest.approx(row["nll"], abs=1e-4)
 
 
+def test_two_architectures_teach_one_student(command, folder, tmp_path):
+    def always(model, label):
+        """It gives one class 90%."""
+        model.get_classifier().weight.data.zero_()
+        model.get_classifier().bias.data = (
+            torch.tensor([1.0, 1.0, 1.0]).index_fill(0, torch.tensor(label), 18).log()
+        )
+        return model
+
+    names = "test_convnext", "test_resnet"
+    files = write(
+        tmp_path, [always(timm.create_model(name, num_classes=3), i) for i, name in enumerate(names)]
+    )
+    out = tmp_path / "one.safetensors"
+    flags = f"--also {names[0]} --distil 25 --data {folder}/data --input-size 3,32,32 --out {out} --json"
+    status, text, _ = command("stack", names[1], *files, *flags.split())
+    scores = json.loads(text)["scores"]
+    alone = -torch.tensor([0.9, 0.05, 0.05]).log().mean().item()
+    assert status == 0 and [scores[str(file)]["nll"] for file in files] == pytest.approx(
+        [alone] * 2, abs=1e-4
+    )
+    assert scores["distilled"]["nll"] < alone - 0.1
+    assert branchify.evaluate(out, folder / "data").scores()["nll"] == pytest.approx(
+        scores["distilled"]["nll"], abs=1e-4
+    )
+
+
+def test_architectures_that_scale_pixels_differently_are_refused(command, folder, tmp_path):
+    names = "resnet10t", "test_resnet"
+    files = write(tmp_path, [timm.create_model(name, num_classes=3) for name in names])
+    status, _, err = command(
+        "stack", names[0], *files, "--also", names[1], "--distil", 1, "--data", folder / "data"
+    )
+    assert status == 2 and "--mean and --std" in err
+
+
 def test_masks_are_stacked_and_evaluate_confirms_the_table(command, tmp_path):
     for seed, split in enumerate(("val", "test")):
         make_masks(tmp_path / "data" / split, 4, seed)
