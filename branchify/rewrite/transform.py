@@ -14,9 +14,11 @@ from branchify._utils.introspect import default_input_size, first_weight, unwrap
 from branchify._utils.randomness import OwnRandomness
 from branchify.errors import BranchifyError
 from branchify.inference.accelerate import Engine
+from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import make_head
 from branchify.nn.info import ModelInfo
+from branchify.nn.predictor import Predictor
 from branchify.rewrite.analyse.predictions import task_shown
 from branchify.rewrite.analyse.rules import is_leaf
 from branchify.rewrite.build.behaviour import keep_behaviour
@@ -81,7 +83,9 @@ def transform(
         BranchifyError: An argument is wrong, the model cannot be traced, or the budget cannot be met.
     """
     source = unwrap(model)
-    if isinstance(source, Ensemble):
+    if isinstance(source, Predictor):
+        raise BranchifyError("The model is calibrated. Transform its .model, and calibrate the result.")
+    if isinstance(source, Ensemble | EarlyExit):
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
     options = check_options(
         n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed, engine

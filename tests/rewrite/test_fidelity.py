@@ -1,5 +1,6 @@
 """Code that a naive trace gets silently wrong is kept as it is, or refused."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -154,3 +155,8 @@ def test_a_refusal_names_the_unused_layers_that_swell_the_budget():
     source = Apply(lambda m, x: m.net(x), net=small_net(), spare=nn.Linear(2000, 2000))
     with pytest.raises(BranchifyError, match="do not depend on 96% of the source's parameters, in spare"):
         branchify.transform(source, input_size=SMALL)
+
+
+def test_numpy_numbers_are_constants():
+    source = Apply(lambda m, x: m.net(x).view(-1, np.int64(10)) * np.float32(0.5), net=small_net())
+    assert_rebuilt_faithfully(source, SMALL)

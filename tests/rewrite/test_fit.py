@@ -120,6 +120,13 @@ def test_every_kind_of_layer_is_fitted(kind):
     assert 1 - explained(source, ensemble) < min(0.03, (1 - explained(source, inherited)) / 3)
 
 
+def test_a_layer_that_is_called_twice_is_fitted():
+    source = trained(lambda: Apply(lambda b, x: b.conv(b.conv(x).relu()), conv=conv()))
+    ensemble = fit(source, tolerance=0.1)
+    assert unfitted(ensemble) == {}
+    assert explained(source, ensemble) > 0.97
+
+
 def test_one_branch_stays_the_source(source):
     assert explained(source, fit(source, n=1)) > 0.9999
 
@@ -128,12 +135,16 @@ def test_one_branch_stays_the_source(source):
     ("block", "place", "reason"),
     [
         (lambda: conv(kind=StdConv2d), "1.1", "does more than a conv"),
-        (lambda: Apply(lambda b, x: b.conv(b.conv(x).relu()), conv=conv()), "1.1.conv", "more than once"),
+        (
+            lambda: Apply(lambda b, x: b.conv(x) * b.conv.weight.norm(), conv=conv()),
+            "1.1.conv",
+            "also used outside",
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The ensemble follows its source poorly")
 def test_a_layer_that_cannot_be_fitted_inherits_and_the_plan_says_so(block, place, reason):
-    ensemble = fit(trained(block, steps=5), tolerance=0.1)
+    ensemble = fit(trained(block, steps=5), n=1)
     assert list(unfitted(ensemble)) == [place]
     assert reason in unfitted(ensemble)[place]
     assert f"{place}: inherited and not fitted" in str(ensemble.plan)
@@ -360,3 +371,8 @@ def test_a_model_may_overwrite_what_a_backward_pass_would_need():
     source = Apply(lambda m, x: m.net(x).exp().add_(1), net=nn.Sequential(*layers)).eval()
     fitted = branchify.transform(source, n=1, init="fit", data=IMAGES)
     torch.testing.assert_close(fitted(UNSEEN), source(UNSEEN), atol=0.01, rtol=0)
+
+
+def test_one_number_for_the_whole_batch_is_left_out_of_the_report(source):
+    with_penalty = Apply(lambda m, x: (logits := m.net(x), logits.abs().mean()), net=source).eval()
+    assert fit(with_penalty).plan.fit.explained_variance > 0.9

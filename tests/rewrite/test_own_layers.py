@@ -173,3 +173,10 @@ def test_a_refusal_names_the_weight_norm_that_holds_the_widths(constrained):
         constrained(block[0])
     with pytest.raises(BranchifyError, match=r"Conv2d with weight norm.*remove_parametrizations"):
         branchify.transform(source, input_size=SMALL, split="stage3")
+
+
+def test_a_refusal_names_the_code_that_reads_a_layers_weight():
+    source = small_net()
+    source.stage3[1][0] = Apply(lambda m, x: m.conv(x) / m.conv.weight.norm(), conv=source.stage3[1][0])
+    with pytest.raises(BranchifyError, match=r"code that reads stage3\.1\.0\.conv\.weight directly"):
+        branchify.transform(source, input_size=SMALL)

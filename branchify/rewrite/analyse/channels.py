@@ -122,6 +122,7 @@ def _fix_layers_used_otherwise(channels: Channels) -> None:
         owner = channels.layers.get(path.rpartition(".")[0])
         if owner:
             fix([dims, *owner.tensors.values()])
+            _blame(list(owner.tensors.values()), f"code that reads {path} directly")
     unknown = tuple(f"{node.target}." for node in channels.unknown if node.op == "call_module")
     for path, layer in channels.layers.items():
         if f"{path}.".startswith(unknown):

@@ -126,8 +126,10 @@ class Fitter:
 
         example = self.inputs.example[None].repeat_interleave(2, 0)
         agreement, explained = compare(pairs(0), task_of(ensemble, example))
-        for index in range(1, len(tensors_in(self.tail(self._features(example))))):
-            explained = min(explained, compare(pairs(index), Task("regression"))[1])
+        for index, output in enumerate(_main_first(self.tail(self._features(example)), len(example))):
+            # One number for a whole batch, such as a penalty, has no variance to explain.
+            if index and output.numel() > 1:
+                explained = min(explained, compare(pairs(index), Task("regression"))[1])
         return FitReport(self.inputs.seen - len(held_out), len(held_out), agreement, explained)
 
     @contextmanager

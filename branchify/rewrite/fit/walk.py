@@ -42,11 +42,17 @@ class Walk:
         step = self.steps[index]
         return self.subnet.get_submodule(str(step.target)) if step.op == "call_module" else None
 
-    def is_only_use(self, index: int) -> bool:
-        """Whether no other step calls this module or reads its tensors."""
+    def uses(self, index: int) -> list[int]:
+        """The steps that call this one's module, or read its tensors."""
         inside = f"{self.steps[index].target}."
-        uses = (step for step in self.steps if step.op in ("call_module", "get_attr"))
-        return sum(f"{step.target}.".startswith(inside) for step in uses) == 1
+        return [
+            position
+            for position, step in enumerate(self.steps)
+            if step.op in ("call_module", "get_attr") and f"{step.target}.".startswith(inside)
+        ]
+
+    def is_only_use(self, index: int) -> bool:
+        return self.uses(index) == [index]
 
     def inputs(self, index: int) -> list[Tensor]:
         """What a layer is about to be given, batch by batch."""

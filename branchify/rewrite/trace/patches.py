@@ -58,7 +58,8 @@ def factories_recorded() -> Iterator[None]:
 @contextmanager
 def stand_ins_taken_for_tensors() -> Iterator[None]:
     """torch's own tests of a type would send the trace down a path that no real tensor takes."""
-    as_tensor, is_of_type = functions()["torch.as_tensor"], torch.jit.isinstance
+    as_tensor = functions()["torch.as_tensor"]
+    is_of_type: Callable[..., bool] = torch.jit.isinstance
 
     def converted(data: Any, dtype: Any = None, device: Any = None) -> Any:
         if not isinstance(data, ValueProxy) or not is_instance(data, Tensor):

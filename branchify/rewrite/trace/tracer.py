@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
@@ -196,6 +197,8 @@ class ValueTracer(fx.Tracer):
         return super().create_proxy(kind, target, args, kwargs, *more, **named)
 
     def create_arg(self, a: Any) -> Any:
+        if isinstance(a, np.generic):
+            return a.item()
         if isinstance(a, torch.device) and a.type == "meta":
             return self.current_device().node
         if isinstance(a, Tensor) and a.is_meta and not any(a is held for held in self.held):
