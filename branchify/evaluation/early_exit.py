@@ -11,11 +11,11 @@ from branchify._utils.checks import check_number
 from branchify._utils.introspect import first_weight, private_copy, unwrap
 from branchify.errors import BranchifyError
 from branchify.metrics import fit_temperature
-from branchify.nn.batches import Batches, class_indices, first_and_all, forward, inputs_of, labels_of
+from branchify.nn.batches import Batches, call, class_indices, first_and_all, forward, inputs_of, labels_of
 from branchify.nn.early_exit import EarlyExit, as_tuple, margin
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.info import ModelInfo, task_of
-from branchify.nn.outputs import main_output
+from branchify.nn.outputs import as_rows, main_output
 from branchify.nn.plan import Plan
 from branchify.nn.task import Task
 
@@ -72,11 +72,11 @@ class _Validation:
 
     @torch.no_grad()
     def __init__(self, ensemble: Ensemble, task: Task, batches: Batches) -> None:
-        self.plan, self.task, like = ensemble.plan, task, first_weight(ensemble)
+        self.plan, self.task = ensemble.plan, task
         members, combined, labels = [], [], []
         for batch in batches:
-            inputs = inputs_of(batch).to(like, copy=True)
-            outputs = main_output(ensemble(inputs, members=True)).reshape(self.plan.n, len(inputs), -1)
+            by_branch = main_output(call(ensemble, inputs_of(batch), members=True))
+            outputs = torch.stack([as_rows(output, ensemble.num_classes) for output in by_branch])
             members.append(outputs.float().cpu())
             combined.append(ensemble.head(outputs).float().cpu())
             labels.append(labels_of(batch))
@@ -136,6 +136,10 @@ def _checked(model: nn.Module) -> Ensemble:
         raise BranchifyError(
             f"early_exit needs the ensemble that transform or train made; got {type(model).__name__}. "
             "Call it before calibrate and optimize."
+        )
+    if not model.num_classes:
+        raise BranchifyError(
+            "The ensemble has no classifier. Give it one with reset_classifier, and train it."
         )
     if model.plan.n < 2:
         raise BranchifyError("The ensemble has one branch, so there is none to skip. Give it n=2 or more.")

@@ -18,7 +18,8 @@ _PLAIN_VALUES = (type(None), bool, int, float, str)
 
 
 def has_members(model: nn.Module) -> bool:
-    return isinstance(model, Ensemble | Stack)
+    """Without its classifier an ensemble gives its branches' features as one tensor."""
+    return isinstance(model, Stack) or (isinstance(model, Ensemble) and model.num_classes != 0)
 
 
 def input_size_of(model: nn.Module) -> InputSize:

@@ -38,19 +38,23 @@ def _part(batch: Any, position: int, keys: tuple[str, ...]) -> Tensor:
     return part
 
 
-@torch.no_grad()
 def forward(model: nn.Module, inputs: Tensor) -> Tensor:
-    """The model's main output, with its batch axis, from inputs on any device and in any precision."""
+    """The model's main output, with its batch axis."""
+    return with_batch_axis(main_output(call(model, inputs)), len(inputs))
+
+
+@torch.no_grad()
+def call(model: nn.Module, inputs: Tensor, **options: Any) -> Any:
+    """On inputs from any device and in any precision."""
     like = first_weight(model)
     # A copy, since a model may normalise its input in place.
     given = inputs.to(like.device, like.dtype if inputs.is_floating_point() else None, copy=True)
     try:
-        output = model(given)
+        return model(given, **options)
     except (RuntimeError, ValueError, AssertionError) as error:
         raise BranchifyError(
             f"The model does not run on a batch of shape {tuple(inputs.shape)} ({summarise(error)})."
         ) from error
-    return with_batch_axis(main_output(output), len(inputs))
 
 
 def class_indices(labels: Tensor, count: int, classes: int) -> Tensor:

@@ -117,6 +117,8 @@ class SelfDistillationLoss(nn.Module):
         batch, classes, *pixels = shape
         indices = (batch, *pixels)
         if target.shape == shape:
+            if task.kind == "multiclass" and not target.is_floating_point():
+                _require_one_hot(target, task.ignore_index)
             return target
         if target.shape == indices and classes == 1:
             return target.unsqueeze(CLASS_AXIS)
@@ -186,6 +188,18 @@ def _with_usual_axes(members: Tensor, target: Tensor) -> Tensor:
     lost_its_batch = batch == 1 and n > 1
     lost_its_classes = members.shape == (n, batch) and (n != batch or target.is_floating_point())
     return members.reshape(n, batch, -1) if lost_its_batch or lost_its_classes else members
+
+
+def _require_one_hot(target: Tensor, ignore_index: int | None) -> None:
+    """The mean logits of 2 masks with 2 classes would pass for members, and their rows for classes."""
+    is_one_hot = target.sum(CLASS_AXIS) == 1
+    if ignore_index is not None:
+        is_one_hot |= (target.long() == ignore_index).any(CLASS_AXIS)
+    if not is_one_hot.all():
+        raise BranchifyError(
+            f"The target, {tuple(target.shape)}, is shaped like one branch's outputs and is not one-hot. For "
+            'tags, pass task="multilabel". For class indices, call the ensemble with members=True.'
+        )
 
 
 def _within_zero_and_one(values: Tensor) -> bool:

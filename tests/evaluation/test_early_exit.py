@@ -206,3 +206,15 @@ def test_a_classifier_that_ends_in_a_map_of_one_pixel():
     )
     with pytest.raises(BranchifyError, match=r"gives a map of shape \(1, 4, 2, 2\)"):
         predictor(torch.randn(1, 3, 16, 16))
+
+
+def test_a_later_batch_that_does_not_fit_is_named(ensemble, data):
+    with pytest.raises(BranchifyError, match=r"does not run on a batch of shape \(5, 2, 8, 8\)"):
+        early_exit(ensemble, [data[0], (torch.randn(5, 2, 8, 8), torch.zeros(5))])
+
+
+def test_what_was_made_from_an_ensemble_is_not_transformed_again(quick, data):
+    with pytest.raises(BranchifyError, match="already an ensemble"):
+        branchify.transform(quick)
+    with pytest.raises(BranchifyError, match="is calibrated"):
+        branchify.transform(branchify.calibrate(quick, data))

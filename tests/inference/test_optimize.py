@@ -216,3 +216,9 @@ def test_a_model_that_is_random_in_eval_mode_is_named_as_that():
     model = Apply(lambda m, x: m.fc(F.dropout(x.flatten(1))), fc=nn.Linear(12, 3))
     with pytest.raises(BranchifyError, match="other outputs on each call"):
         optimize(model, torch.randn(2, 3, 2, 2))
+
+
+def test_an_ensemble_without_its_classifier_gives_its_embeddings():
+    ensemble = branchify.transform(small_net(), input_size=SMALL)
+    ensemble.reset_classifier(0)
+    optimized_faithfully(ensemble)

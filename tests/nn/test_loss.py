@@ -189,3 +189,12 @@ def test_a_map_of_one_pixel_takes_one_label_for_each_input():
     members, labels = torch.randn(3, 5, 4), torch.randint(4, (5,))
     expected = by_the_equations(members, F.one_hot(labels, 4), 3, 1)
     torch.testing.assert_close(SelfDistillationLoss()(members[..., None, None], labels), expected)
+
+
+def test_mean_logits_of_masks_do_not_pass_for_members_when_batch_and_classes_are_equal():
+    with pytest.raises(BranchifyError, match="members=True"):
+        SelfDistillationLoss()(torch.randn(2, 2, 8, 8), torch.ones(2, 8, 8, dtype=torch.long))
+    members, one_hot = torch.randn(3, 4, 4), torch.eye(4, dtype=torch.long)
+    torch.testing.assert_close(
+        SelfDistillationLoss()(members, one_hot), by_the_equations(members, one_hot, 3, 1)
+    )
