@@ -71,7 +71,7 @@ This covers convs of any rank (dense, grouped, depthwise or transposed) and line
 A layer keeps inherited weights, and `print(ens.plan)` says so, if:
 
 - it does more than a conv or linear layer, such as standardising its weights;
-- its weights are used more than once, or only in train mode;
+- its weights are also read outside its own calls, or used only in train mode;
 - each of its outputs has over {MOST_FEATURES:,} weights.
 """
 
