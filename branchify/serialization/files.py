@@ -85,7 +85,8 @@ def _explained(file: Path, metadata: dict[str, str], source: nn.Module | None) -
         which = "the model" if source is None else "the very model"
         raise BranchifyError(
             f"{file} needs {missing}, which is not among the layers of torch, timm and torchvision that "
-            f"branchify knows. Pass {which} it was made from: branchify.load(path, model=source)."
+            f"branchify knows. Pass {which} it was made from: branchify.load(path, model=source), or "
+            "--model package.module:factory in a command."
             f"{library_changes(metadata)}"
         ) from None
     except TooLarge as error:
