@@ -20,7 +20,6 @@ from benchmarks import cifar_subset, fashion_subset, record
 from benchmarks.cifar_subset import small_resnet
 from branchify import metrics
 
-SEEDS = range(5)
 BRANCHES = {"plain": 1, "branched": 3}
 
 
@@ -31,13 +30,16 @@ class Protocol:
     train_images: int  # for each class
     width: int
     epochs: int
+    batch_size: int
     weight_decays: tuple[float, ...]
+    seeds: int = 5
 
 
 PROTOCOLS = {
-    "cifar": Protocol(cifar_subset.make_subset, 20, 100, 32, 60, (2e-3,)),
-    "cifar-short": Protocol(cifar_subset.make_subset, 20, 20, 16, 70, (2e-3, 6e-3)),
-    "fashion": Protocol(fashion_subset.make_subset, 10, 20, 16, 90, (2e-3,)),
+    "cifar": Protocol(cifar_subset.make_subset, 20, 100, 32, 80, 128, (2e-3,), seeds=3),
+    "cifar-batch50": Protocol(cifar_subset.make_subset, 20, 100, 32, 60, 50, (2e-3,)),
+    "cifar-short": Protocol(cifar_subset.make_subset, 20, 20, 16, 70, 50, (2e-3, 6e-3)),
+    "fashion": Protocol(fashion_subset.make_subset, 10, 20, 16, 90, 50, (2e-3,)),
 }
 
 
@@ -68,6 +70,7 @@ class Run:
                 self.folder,
                 recipe="strong",
                 epochs=protocol.epochs,
+                batch_size=protocol.batch_size,
                 validate_every=protocol.epochs,
                 weight_decay=self.weight_decay,
                 seed=self.seed,
@@ -127,15 +130,15 @@ def measure_all(data_name: str, source: Path, work: Path, file: Path) -> None:
         best[arm] = max(candidates, key=lambda run: measured(file, [run], "val")["accuracy"])
     for run in best.values():
         measured(file, [run], "train")
-    for seed in SEEDS:
+    for seed in range(protocol.seeds):
         for run in best.values():
             measured(file, [replace(run, seed=seed)], "test")
-    for seeds in combinations(SEEDS, 3):
+    for seeds in combinations(range(protocol.seeds), 3):
         measured(file, [replace(best["plain"], seed=seed) for seed in seeds], "test")
 
 
 def main(data_name: str, source: Path, work: Path, file: Path | None = None) -> None:
-    """DATA_NAME is cifar, cifar-short or fashion. SOURCE holds that data set, and WORK keeps the runs."""
+    """DATA_NAME is a key of PROTOCOLS. SOURCE holds that data set, and WORK keeps the runs."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     with FileLock(work / f"{data_name}.lock"):

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 import branchify
 from benchmarks import record
 from benchmarks.pretrained import run
-from benchmarks.scratch import SEEDS
 from benchmarks.shifts import SHIFTS
-from benchmarks.tradeoff.networks import CONTENDERS, deep_ensemble_seeds, inputs, preprocessing
+from benchmarks.tradeoff.networks import CONTENDERS, DEEP_MEMBERS, PROTOCOL, inputs, preprocessing
 from branchify import metrics
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
@@ -67,16 +66,14 @@ def main(cifar: Path, work: Path, file: Path = RESULTS) -> None:
         model = CONTENDERS[name].network(work, seed)
         return {kind: run(model, batch) for kind, batch in images.items()}
 
-    plain, branched = ([logits_of(name, seed) for seed in SEEDS] for name in ("source", "branched"))
-    deep = [
-        {kind: torch.stack([plain[each][kind] for each in seeds]).mean(0) for kind in images}
-        for seeds in map(deep_ensemble_seeds, SEEDS)
-    ]
+    seeds = range(PROTOCOL.seeds)
+    plain, branched = ([logits_of(name, seed) for seed in seeds] for name in ("source", "branched"))
+    deep = {kind: torch.stack([one[kind] for one in plain[:DEEP_MEMBERS]]).mean(0) for kind in images}
     rows = [
         record.rounded({"arm": arm, "seed": seed} | row)
-        for arm, runs in {"plain": plain, "branched": branched, "deep ensemble": deep}.items()
-        for seed in SEEDS
-        for row in scores(runs[seed], val_labels, test_labels)
+        for arm, runs in {"plain": plain, "branched": branched, "deep ensemble": [deep]}.items()
+        for seed, logits in enumerate(runs)
+        for row in scores(logits, val_labels, test_labels)
     ]
     record.write(file, record.environment(), rows)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.record import Row
-from benchmarks.tradeoff.networks import deep_ensemble_seeds
+from benchmarks.tradeoff.networks import DEEP_MEMBERS
 from branchify._utils.engine_imports import import_onnxruntime
 from branchify.inference.onnx_engines import session_options
 
@@ -47,7 +47,7 @@ def cascade(first: Runner, second: Runner, threshold: float) -> Runner:
 def runner(work: Path, row: Row) -> Runner:
     seed = row["seed"]
     if row["name"] == "deep ensemble":
-        members = [session(onnx_file(work, "source", each)) for each in deep_ensemble_seeds(seed)]
+        members = [session(onnx_file(work, "source", each)) for each in range(DEEP_MEMBERS)]
         return lambda images: sum(member(images) for member in members) / len(members)
     if row["name"] == "cascade":
         return cascade(*(session(onnx_file(work, name, seed)) for name in CASCADE), row["threshold"])

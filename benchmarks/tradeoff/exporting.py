@@ -20,7 +20,7 @@ WITH_EXITS = ("branched", "distilled")
 def labels() -> list[Row]:
     """Each contender comes after those that it is made of."""
     seeds = {name: contender.seeds for name, contender in CONTENDERS.items()}
-    seeds |= {"deep ensemble": seeds["source"], "cascade": min(seeds[name] for name in deployed.CASCADE)}
+    seeds |= {"deep ensemble": 1, "cascade": min(seeds[name] for name in deployed.CASCADE)}
     whole = [(name, None) for name in (*CONTENDERS, "deep ensemble")]
     exiting = [(name, drop) for name in ("cascade", *WITH_EXITS) for drop in MAX_DROPS]
     return [

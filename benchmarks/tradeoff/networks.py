@@ -22,6 +22,7 @@ from branchify.nn.preprocessing import Preprocessing
 PROTOCOL = scratch.PROTOCOLS["cifar"]
 SIZE = (3, 32, 32)
 PACKED_MEMBERS = 4
+DEEP_MEMBERS = 3
 
 
 def trained(
@@ -74,8 +75,8 @@ class Contender:
 
 
 CONTENDERS = {
-    "source": Contender(partial(trained, arm="plain"), len(scratch.SEEDS)),
-    "branched": Contender(partial(trained, arm="branched"), len(scratch.SEEDS)),
+    "source": Contender(partial(trained, arm="plain"), PROTOCOL.seeds),
+    "branched": Contender(partial(trained, arm="branched"), PROTOCOL.seeds),
     "narrow": Contender(partial(narrowed, width=24)),
     "half": Contender(partial(narrowed, width=16), PACKED_MEMBERS),
     "packed": Contender(packed),
@@ -83,10 +84,6 @@ CONTENDERS = {
     "distilled": Contender(partial(variant, arm="distilled", alpha=3)),
     "latency": Contender(partial(variant, arm="latency", widths="latency", engine="onnxruntime")),
 }
-
-
-def deep_ensemble_seeds(seed: int) -> list[int]:
-    return [(seed + step) % len(scratch.SEEDS) for step in range(3)]
 
 
 @cache
