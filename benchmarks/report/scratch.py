@@ -8,6 +8,7 @@ from benchmarks.scratch import PROTOCOLS, results_file
 LARGER = record.RESULTS / "accuracy-scratch.json"
 DATA_NAMES = {
     "cifar": "CIFAR-100 subset",
+    "cifar-batch50": "CIFAR-100 subset, batch 50",
     "cifar-short": "CIFAR-100, small",
     "fashion": "Fashion-MNIST, small",
 }
@@ -102,7 +103,15 @@ def strong_runs() -> str:
             difference(branched, rival, "accuracy").text() if rival else "not measured" for rival in rivals
         )
         gaps.append(
-            [title, protocol.train_images, protocol.width, protocol.epochs, len(branched), *differences]
+            [
+                title,
+                protocol.train_images,
+                protocol.width,
+                protocol.epochs,
+                protocol.batch_size,
+                len(branched),
+                *differences,
+            ]
         )
         everything += rows
     return f"""### Strong augmentation
@@ -111,7 +120,7 @@ A ResNet of five blocks is trained with the [`strong` recipe](training.md#recipe
 In the small CIFAR-100 runs each side chose between two weight decays on validation. Nothing else was tuned for either.
 The deep ensembles are every three of the plain runs, so they overlap, and their intervals are somewhat too narrow.
 
-{table(["Data", "Images a class", "Width", "Epochs", "Seeds", "Branched less plain", "Branched less deep ensemble"], gaps)}
+{table(["Data", "Images a class", "Width", "Epochs", "Batch", "Seeds", "Branched less plain", "Branched less deep ensemble"], gaps)}
 
 {table(["Data", "Model", "Runs", "Weight decay", *COLUMNS.values(), "Accuracy on training images"], lines)}
 

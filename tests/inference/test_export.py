@@ -49,9 +49,11 @@ def test_pt2_runs_at_any_batch_size_in_float32(ensemble, tmp_path):
 
 def test_a_file_that_fails_its_check_leaves_the_earlier_one(tmp_path):
     (tmp_path / "m.pt2").write_text("earlier")
-    noisy = nn.Sequential(conv_block(3, 4), Apply(lambda self, x: x + torch.rand_like(x)), nn.Flatten())
+    fickle = nn.Sequential(
+        conv_block(3, 4), Apply(lambda self, x: x + torch.compiler.is_exporting()), nn.Flatten()
+    )
     with pytest.raises(BranchifyError, match="differs from the model"):
-        branchify.export(noisy, tmp_path / "m.pt2", input_size=SMALL)
+        branchify.export(fickle, tmp_path / "m.pt2", input_size=SMALL)
     assert (tmp_path / "m.pt2").read_text() == "earlier"
 
 

@@ -214,6 +214,7 @@ def test_a_step_reads_no_value_back_from_the_device(data, tmp_path, monkeypatch)
 
     operators = set()
     monkeypatch.setattr(Trainer, "_step", watched)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     train(data, tmp_path, epochs=1, batch_size=24, balance="weights", head="linear", snapshots=1)
     assert "convolution_backward" in operators
     assert not operators & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal"}
