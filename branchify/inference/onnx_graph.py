@@ -57,6 +57,10 @@ def to_onnx(
             'Replace that operation, or use torch: engine="torch", or a .pt2 file.'
         ) from error
     assert converted is not None
+    if output_names:
+        # torch 2.10 mixes up the names of two outputs that are one tensor.
+        for value, name in zip(converted.model.graph.outputs, output_names, strict=True):
+            value.name = name
     converted.model.metadata_props.update(metadata or {})
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of the user's files
