@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.report import accuracy, fit, predicting, segmentation, speed, stacking, zoo
+from benchmarks.report import accuracy, fit, predicting, segmentation, speed, stacking, tradeoff, trust, zoo
 
 PAGES = {
     "zoo": zoo,
@@ -12,6 +12,8 @@ PAGES = {
     "accuracy": accuracy,
     "segmentation": segmentation,
     "stacking-results": stacking,
+    "trust": trust,
+    "tradeoff": tradeoff,
     "speed": speed,
     "predicting-results": predicting,
 }

@@ -45,6 +45,7 @@ def larger_runs() -> str:
 
 A ResNet of 27 MMACs learns 100 images a class of the CIFAR-100 subset, for 80 epochs of the `cifar` recipe. Both sides
 chose a weight decay of 0.005 on validation, out of three. Each row is three runs, and no two deep ensembles share a member.
+The branches have the widths of `widths="legacy"`.
 
 {table(["Model", *COLUMNS.values()], scores)}
 
@@ -81,8 +82,6 @@ def against_deep_ensembles(arms: dict[str, list[record.Row]]) -> list[record.Row
 def strong_runs() -> str:
     lines, gaps, everything = [], [], []
     for name, title in DATA_NAMES.items():
-        if not results_file(name).exists():
-            continue
         rows, protocol = record.read(results_file(name)), PROTOCOLS[name]
         arms, on_training = by_arm(rows, "test"), by_arm(rows, "train")
         for arm, runs in ((arm, runs) for arm, runs in arms.items() if runs):
@@ -118,6 +117,7 @@ def strong_runs() -> str:
 
 A ResNet of five blocks is trained with the [`strong` recipe](training.md#recipes) on both sides: CutMix, MixUp and label smoothing.
 In the small CIFAR-100 runs each side chose between two weight decays on validation. Nothing else was tuned for either.
+The recipe has the batch size of the first row, with which both sides scored better on validation than in the second.
 The deep ensembles are every three of the plain runs, so they overlap, and their intervals are somewhat too narrow.
 
 {table(["Data", "Images a class", "Width", "Epochs", "Batch", "Seeds", "Branched less plain", "Branched less deep ensemble"], gaps)}
@@ -127,7 +127,7 @@ The deep ensembles are every three of the plain runs, so they overlap, and their
 Measured with {measured_on(everything)}.
 
 ```sh
-python -m benchmarks.scratch cifar CIFAR WORK       # or cifar-short. CIFAR has train/CLASS/ and test/CLASS/
+python -m benchmarks.scratch cifar CIFAR WORK       # or cifar-batch50, cifar-short. CIFAR has train/CLASS/ and test/CLASS/
 python -m benchmarks.scratch fashion FASHION WORK   # FASHION has the four IDX files
 ```
 """

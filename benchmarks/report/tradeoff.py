@@ -23,7 +23,7 @@ KINDS = {
     "deep ensemble": ("Deep ensemble of 3", ORANGE, "s"),
     "branched": ("Branched", BLUE, "o"),
     "latency": ('Branched, widths="latency"', BLUE, "h"),
-    "distilled": ("Branched, alpha=3", BLUE, "X"),
+    "distilled": ("Branched, with three times the distillation", BLUE, "X"),
 }
 
 
@@ -62,7 +62,8 @@ def read_points() -> list[Point]:
 def plot(points: list[Point], file: Path) -> None:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    for name, (title, colour, marker) in KINDS.items():
+    for name in dict.fromkeys(point.name for point in points):
+        title, colour, marker = KINDS[name]
         own = [point for point in points if point.name == name]
         places = sorted((point.times[1]["ratio"], 100 * mean(point.seeds, "test_accuracy")) for point in own)
         if any(point.exits_early for point in own):
@@ -82,6 +83,13 @@ def ratio(time: record.Row) -> str:
     return f"{time['ratio']:.2f} ({time['low']:.2f} to {time['high']:.2f})"
 
 
+def gain(point: Point, source: Point) -> str:
+    """Paired by seed. A single run is set beside the source's mean."""
+    if len(point.seeds) > 1:
+        return difference(point.seeds, source.seeds, "test_accuracy").text()
+    return f"{100 * (mean(point.seeds, 'test_accuracy') - mean(source.seeds, 'test_accuracy')):+.1f}"
+
+
 def accuracy_and_time(points: list[Point]) -> str:
     source = points[0]
     header = ["", "Seeds", "Accuracy", "Over the source", "Time, batch 1", "Slowest 5%", "Time, batch 16"]
@@ -90,7 +98,7 @@ def accuracy_and_time(points: list[Point]) -> str:
             point.title,
             len(point.seeds),
             score(point.seeds, "test_accuracy"),
-            "" if point is source else difference(point.seeds, source.seeds, "test_accuracy").text(),
+            "" if point is source else gain(point, source),
             ratio(point.times[1]),
             f"{point.times[1]['slowest_ratio']:.2f}",
             ratio(point.times[16]),
@@ -116,6 +124,8 @@ def exits_under_shift(points: list[Point]) -> str:
 def page(docs: Path) -> str:
     points = read_points()
     plot(points, docs / "tradeoff.png")
+    missing = [title for name, (title, *_) in KINDS.items() if all(point.name != name for point in points)]
+    untrained = f" These have not been run: {'; '.join(missing)}." if missing else ""
     return f"""# Accuracy against time
 
 What does each way to spend a millisecond buy? Every point is an ONNX file that was both scored and timed.
@@ -140,12 +150,12 @@ The share of test images that leave after the first branch, and the mean MACs on
 ## Method
 
 - **Networks.** The source and the branched network are the runs of [the from-scratch benchmark](accuracy.md#strong-augmentation).
-  The others are trained in the same way. `alpha` is the weight of distillation, and is 1 unless it is given.
+  The others are trained in the same way.{untrained}
 - **Data.** Thresholds are fitted on 4,000 validation images, and scores are on 2,000 test images. The blur has a standard
   deviation of {BLUR:g} pixel, and the noise one of {NOISE}.
 - **Baselines.** The cascade runs the half-width network, and adds the source where that is in doubt (arXiv 2012.01988). Its threshold
   passes the same tests on validation data as early exit's. Packed-Ensembles (arXiv 2210.09184) have twice the width in four groups.
-  The deep ensembles are overlapping triples of the source's seeds, so their spread is too small.
+  The deep ensemble is the source's three seeds.
 - **Timing.** ONNX Runtime on one thread of a quiet machine. The contenders take turns of {TURN} test images, and the figure is the ratio
   of their mean times. [Speed](speed.md) has full-size networks.
 

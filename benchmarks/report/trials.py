@@ -44,8 +44,9 @@ def distillation(rows: list[record.Row]) -> str:
     ]
     return f"""## What distillation keeps
 
-Distil checkpoints that cannot be averaged, and give the student all the images that you have. The last two columns say how much
-of the stack's gain over one checkpoint each model keeps. Where that gain is under a point, its share in accuracy is mostly noise.
+**From folds that share a start, one model keeps most of the stack's gain, and a little more than averaged weights do.** From separate
+seeds, where averaging fails, it keeps much of the gain in NLL and little of that in accuracy. More images help. The last two columns say
+how much of the stack's gain over one checkpoint each model keeps. Where that gain is under a point, its share in accuracy is mostly noise.
 
 *Folds* are fine-tuned from one start, each without a third of the images. *Seeds* are trained from scratch; their triples are drawn
 from five runs, so they overlap and the intervals are somewhat too narrow. The student takes {distil.EPOCHS} epochs over the training images, or over

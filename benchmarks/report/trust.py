@@ -31,7 +31,8 @@ def comparison(rows: list[record.Row], images: str, key: str) -> list[str]:
     title, scale, more_is_better = MEASURES[key]
     digits = 2 if scale == 1 else 1
     plain, branched, deep = arms_on(rows, images)
-    gain, gap = difference(branched, plain, key), difference(deep, plain, key)
+    beside_each_seed = [deep[0] | {"seed": row["seed"]} for row in plain]
+    gain, gap = difference(branched, plain, key), difference(beside_each_seed, plain, key)
     deep_is_better = gap.low > 0 if more_is_better else gap.high < 0
     return [
         images.capitalize(),
@@ -73,6 +74,8 @@ images like those that you will see.
 
 ## Plain, branched and deep ensemble
 
+VERDICT
+
 {compared}
 
 AURC is the mean error rate over all thresholds of confidence, so lower is better. Novelty AUROC is the chance that
@@ -81,8 +84,8 @@ the branched model's gain over the plain one as a share of the deep ensemble's, 
 
 ## Method
 
-The models are the five seeds of [the from-scratch benchmark](accuracy.md#strong-augmentation), on 20 classes of CIFAR-100.
-A deep ensemble is three of the plain ones. Each is calibrated on 4,000 validation images that chose nothing else, and tried on
+The models are the three seeds of [the from-scratch benchmark](accuracy.md#strong-augmentation), on 20 classes of CIFAR-100.
+The deep ensemble is the three plain ones. Each is calibrated on 4,000 validation images that chose nothing else, and tried on
 2,000 test images: clean, blurred by one pixel, and with noise of a standard deviation of 0.08. Another 2,000 images come from the
 other 80 classes. The intervals cover the seeds, and not the choice of images.
 

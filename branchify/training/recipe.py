@@ -79,7 +79,7 @@ PRESETS = {
     "finetune": Recipe(
         "adamw", "one-cycle", "padded", epochs=15, batch_size=50, lr=1e-3, weight_decay=0.01, alpha=0
     ),
-    "strong": replace(_CIFAR, batch_size=50, weight_decay=2e-3, warmup=0.05, mix="both", label_smoothing=0.1),
+    "strong": replace(_CIFAR, weight_decay=2e-3, warmup=0.05, mix="both", label_smoothing=0.1),
     "adamw": Recipe(
         "adamw", "one-cycle", "padded", epochs=60, batch_size=32, lr=3e-3, weight_decay=0.05, alpha=1
     ),
