@@ -32,8 +32,13 @@ def trained(
     return branchify.load(run.trained(build, **options)).eval()
 
 
-def narrowed(work: Path, seed: int, width: int) -> nn.Module:
-    return trained(work, seed, f"width{width}", partial(small_resnet, width=width), n=1)
+def plain(work: Path, seed: int, width: int = PROTOCOL.width) -> nn.Module:
+    """A run saves it as an ensemble of one, whose head would add to its time."""
+    arm = "plain" if width == PROTOCOL.width else f"width{width}"
+    one = trained(work, seed, arm, partial(small_resnet, width=width), n=1)
+    network = small_resnet(width=width)
+    network.load_state_dict(one.trunk.state_dict() | one.branches[0].state_dict())
+    return network.eval()
 
 
 def variant(work: Path, seed: int, arm: str, alpha: float = 1, **options: object) -> nn.Module:
@@ -50,7 +55,7 @@ def packed(work: Path, seed: int) -> nn.Module:
     """
     width = 2 * PROTOCOL.width
     seeds = range(seed * PACKED_MEMBERS, (seed + 1) * PACKED_MEMBERS)
-    members = [narrowed(work, each, width // PACKED_MEMBERS).state_dict() for each in seeds]
+    members = [plain(work, each, width // PACKED_MEMBERS).state_dict() for each in seeds]
     network = small_resnet(width=width)
     for path, conv in list(network.named_modules()):
         if isinstance(conv, nn.Conv2d) and conv.in_channels > SIZE[0]:
@@ -75,10 +80,10 @@ class Contender:
 
 
 CONTENDERS = {
-    "source": Contender(partial(trained, arm="plain"), PROTOCOL.seeds),
+    "source": Contender(plain, PROTOCOL.seeds),
     "branched": Contender(partial(trained, arm="branched"), PROTOCOL.seeds),
-    "narrow": Contender(partial(narrowed, width=24)),
-    "half": Contender(partial(narrowed, width=16), PACKED_MEMBERS),
+    "narrow": Contender(partial(plain, width=24)),
+    "half": Contender(partial(plain, width=16), PACKED_MEMBERS),
     "packed": Contender(packed),
     # More distillation brings each branch closer to the whole, so that fewer inputs need them all.
     "distilled": Contender(partial(variant, arm="distilled", alpha=3)),
