@@ -23,6 +23,7 @@ KINDS = {
     "deep ensemble": ("Deep ensemble of 3", ORANGE, "s"),
     "branched": ("Branched", BLUE, "o"),
     "latency": ('Branched, widths="latency"', BLUE, "h"),
+    "legacy": ('Branched, widths="legacy"', BLUE, "p"),
     "distilled": ("Branched, with three times the distillation", BLUE, "X"),
 }
 

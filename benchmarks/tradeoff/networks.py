@@ -88,6 +88,8 @@ CONTENDERS = {
     # More distillation brings each branch closer to the whole, so that fewer inputs need them all.
     "distilled": Contender(partial(variant, arm="distilled", alpha=3)),
     "latency": Contender(partial(variant, arm="latency", widths="latency", engine="onnxruntime")),
+    # The control for the default plan, whose widths suit the engines.
+    "legacy": Contender(partial(variant, arm="legacy", widths="legacy"), PROTOCOL.seeds),
 }
 
 
