@@ -38,7 +38,8 @@ def capture(module: nn.Module, inputs: Tensors, repack: Callable[[Any], Any] = t
     except Exception as error:
         raise BranchifyError(
             f"torch.export cannot follow the model at every batch size ({summarise(error)}). "
-            "Python code in its forward must not read a tensor's values or loop over the batch."
+            "Python code in its forward must not read a tensor's values, loop over the batch, "
+            "or assign to its weights, as a max-norm constraint does in eval mode."
         ) from error
 
 

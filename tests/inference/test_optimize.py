@@ -191,6 +191,16 @@ def test_bad_input_is_named(function, example, message):
         optimize(between_convs(function), example)
 
 
+def test_a_layer_that_assigns_to_its_weights_is_told_so(images):
+    class MaxNormConv(nn.Conv2d):
+        def forward(self, x):
+            self.weight.data = self.weight.data.renorm(2, 0, 1)
+            return super().forward(x)
+
+    with pytest.raises(BranchifyError, match="assign to its weights"):
+        optimize(nn.Sequential(MaxNormConv(3, 4, 3)), images)
+
+
 def test_misuse_of_the_result_is_named(images, tmp_path):
     fast = optimize(between_convs(lambda self, x: x), images)
     for misuse, message in (
