@@ -13,7 +13,8 @@ OPENING = """# When branching helps
 |---|---|
 | A trained model, and no time to train | [Its accuracy, to about a point](fit.md#what-it-keeps), from 1,000 unlabelled images |
 | A trained model to [fine-tune](#fine-tuning) | A gain over plain fine-tuning. Much of it comes from the fit, which helps a plain model too |
-| A network that overfits [from scratch](#from-scratch) | Better accuracy and calibration |
+| A network that overfits [from scratch](#the-papers-recipe) | Better accuracy and calibration, as from a deep ensemble |
+| A network that already has [strong augmentation](#strong-augmentation) | No clear gain in accuracy |
 | A short run that underfits | No gain |
 | A U-Net | [No gain on our one small data set](segmentation.md#what-it-gains) |
 

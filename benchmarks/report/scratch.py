@@ -118,7 +118,8 @@ def strong_runs() -> str:
 A ResNet of five blocks is trained with the [`strong` recipe](training.md#recipes) on both sides: CutMix, MixUp and label smoothing.
 In the small CIFAR-100 runs each side chose between two weight decays on validation. Nothing else was tuned for either.
 The recipe has the batch size of the first row, with which both sides scored better on validation than in the second.
-The deep ensembles are every three of the plain runs, so they overlap, and their intervals are somewhat too narrow.
+The deep ensembles are every three of the plain runs. They share members with each other, or there is only one, so the intervals
+against them are somewhat too narrow.
 
 {table(["Data", "Images a class", "Width", "Epochs", "Batch", "Seeds", "Branched less plain", "Branched less deep ensemble"], gaps)}
 
@@ -142,7 +143,8 @@ def loading() -> str:
 def section() -> str:
     opening = """## From scratch
 
-Branching pays where the plain network overfits. In short runs under strong augmentation, where it hardly does, there is no clear gain.
+Branching pays where the plain network overfits, as it does with the paper's recipe. Strong augmentation gives the plain network
+much the same gain, and the two do not add up: branching then gains little or nothing, and stays behind a deep ensemble.
 A deep ensemble is three plain models at three times the cost. Scores are on test images, with the standard deviation over runs;
 "scaled" is after a temperature fitted on validation. A difference is in points of accuracy, with its 95% interval over seeds.
 """

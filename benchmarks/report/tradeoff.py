@@ -133,14 +133,19 @@ What does each way to spend a millisecond buy? Every point is an ONNX file that 
 
 ![Accuracy against time](tradeoff.png)
 
-VERDICT
+**With early exit, the branched network matches its source's accuracy in about four fifths of the time.** It is not clearly more
+accurate. A plain network of three quarters the width is about as good a buy as the earlier exit, and a cascade of plain networks needs
+more time for the same accuracy. Only the deep ensemble is clearly better than the source.
+
+This network is small, so a call's overhead weighs more than in most. Its source has strong augmentation, which
+[leaves branching little to gain](accuracy.md#from-scratch).
 
 {accuracy_and_time(points)}
 
 Accuracy is in percent, with the standard deviation over seeds. Its difference from the source is paired by seed. Times are
 multiples of the source's, which takes {points[0].times[1]["milliseconds"]:.2f} ms for one image. Brackets hold 95% intervals. "Slowest 5%" compares the
-95th percentiles at batch 1: for [early exit](early-exit.md), that is the worst case, in which every branch runs. The number in
-a name is `max_drop`.
+95th percentiles at batch 1. Where [early exit](early-exit.md) runs every branch for over 5% of the images, that is its worst case. The
+number in a name is `max_drop`.
 
 ## Early exit under shift
 

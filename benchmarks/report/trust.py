@@ -74,7 +74,12 @@ images like those that you will see.
 
 ## Plain, branched and deep ensemble
 
-VERDICT
+**The branched model's label sets are about as small as a deep ensemble's, at a third of the cost.** It ranks its own errors no
+better than the plain model, and flags unseen classes only a little better, if at all. So the aim, to close 80% of the gap, is met
+for set size alone.
+
+The accepted share separates nothing here. These models are wrong on two images in five, and even their surest answers are close
+to the 5% allowed, so a few validation images decide whether a model accepts a tenth or none.
 
 {compared}
 

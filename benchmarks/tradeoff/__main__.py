@@ -22,7 +22,7 @@ def export(work: Path, file: Path = ACCURACY, only: list[str] | None = None) -> 
 
 
 @app.command()
-def time(work: Path, accuracy: Path = ACCURACY, file: Path = TIMES, seconds: float = 25) -> None:
+def time(work: Path, accuracy: Path = ACCURACY, file: Path = TIMES, seconds: float = 99) -> None:
     rows = timing.measure(work, record.read(accuracy), seconds)
     record.write(file, record.environment("onnxruntime"), [*map(record.rounded, rows)])
 
