@@ -24,7 +24,7 @@ KINDS = {
     "branched": ("Branched", BLUE, "o"),
     "latency": ('Branched, widths="latency"', BLUE, "h"),
     "legacy": ('Branched, widths="legacy"', BLUE, "p"),
-    "distilled": ("Branched, with three times the distillation", BLUE, "X"),
+    "distilled": ("Branched, alpha=3", BLUE, "X"),
 }
 
 
@@ -68,7 +68,7 @@ def plot(points: list[Point], file: Path) -> None:
         own = [point for point in points if point.name == name]
         places = sorted((point.times[1]["ratio"], 100 * mean(point.seeds, "test_accuracy")) for point in own)
         if any(point.exits_early for point in own):
-            title += ", with and without early exit"
+            title += " (early exit to the left)"
         axes.plot(*zip(*places, strict=True), marker=marker, ms=8, lw=1, color=colour, label=title)
     axes.axvline(1, color=GREY, lw=0.5, zorder=0)
     axes.set(xscale="log", xlabel="Time for one image, as a multiple of the source's", ylabel="Accuracy (%)")
@@ -122,11 +122,14 @@ def exits_under_shift(points: list[Point]) -> str:
     return table(["", *map(str.capitalize, SHIFTS), "MACs"], lines)
 
 
+def kept_by_latency(points: list[Point]) -> float:
+    params = {point.name: point.seeds[0].get("params") for point in points}
+    return params["latency"] / params["source"]
+
+
 def page(docs: Path) -> str:
     points = read_points()
     plot(points, docs / "tradeoff.png")
-    missing = [title for name, (title, *_) in KINDS.items() if all(point.name != name for point in points)]
-    untrained = f" These have not been run: {'; '.join(missing)}." if missing else ""
     return f"""# Accuracy against time
 
 What does each way to spend a millisecond buy? Every point is an ONNX file that was both scored and timed.
@@ -136,6 +139,9 @@ What does each way to spend a millisecond buy? Every point is an ONNX file that 
 **With early exit, the branched network matches its source's accuracy in about four fifths of the time.** It is not clearly more
 accurate. A plain network of three quarters the width is about as good a buy as the earlier exit, and a cascade of plain networks needs
 more time for the same accuracy. Only the deep ensemble is clearly better than the source.
+
+Three times the distillation, `alpha=3`, lets more images leave early, at no cost in accuracy in its one run. The default plan takes half the time of
+`widths="legacy"`, for much the same accuracy. `widths="latency"` gave up {1 - kept_by_latency(points):.0%} of the parameters to reach the source's time.
 
 This network is small, so a call's overhead weighs more than in most. Its source has strong augmentation, which
 [leaves branching little to gain](accuracy.md#from-scratch).
@@ -156,7 +162,7 @@ The share of test images that leave after the first branch, and the mean MACs on
 ## Method
 
 - **Networks.** The source and the branched network are the runs of [the from-scratch benchmark](accuracy.md#strong-augmentation).
-  The others are trained in the same way.{untrained}
+  The others are trained in the same way.
 - **Data.** Thresholds are fitted on 4,000 validation images, and scores are on 2,000 test images. The blur has a standard
   deviation of {BLUR:g} pixel, and the noise one of {NOISE}.
 - **Baselines.** The cascade runs the half-width network, and adds the source where that is in doubt (arXiv 2012.01988). Its threshold
