@@ -16,7 +16,7 @@ from benchmarks import record
 
 RESULTS = record.RESULTS / "fit-cost.json"
 MODEL, SIZE, BATCH = "resnet18.a1_in1k", (3, 96, 96), 50
-COUNTS = (250, 1000, 3000)
+COUNTS = (250, 1000, 3000, 9000)
 
 
 def peak_bytes() -> int:
