@@ -131,7 +131,7 @@ Measured by `python -m benchmarks.fit_accuracy CIFAR WORK` with {measured_on(row
 def cost() -> str:
     text = f"""## Time and memory
 
-Time is linear in the number of inputs. Memory does not grow with it: the inputs go through in rounds that hold about
+Time is linear in the number of inputs. Memory levels off, since the inputs go through in rounds that hold about
 {ROUND_BYTES // 2**20} MiB of inputs and activations. Beside a round there are the ensemble, a copy of the source, and a square matrix for
 each fitted layer, whose side is the number of weights of one output.
 
