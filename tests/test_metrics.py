@@ -53,7 +53,9 @@ def test_uncertainty_of_each_sample(members):
     assert information.tolist() == pytest.approx([log(2), 0])
 
 
-def test_temperature_is_the_one_that_scipy_finds(members, labels):
+@pytest.mark.parametrize("values_at_a_time", [1, 35, 2**18])
+def test_temperature_is_the_one_that_scipy_finds(members, labels, monkeypatch, values_at_a_time):
+    monkeypatch.setattr("branchify._utils.rows._VALUES_AT_A_TIME", values_at_a_time)
     logits = members[0].log() * 4
     best = scipy.optimize.minimize_scalar(
         lambda t: sklearn.metrics.log_loss(labels, (logits / t).softmax(1)), bounds=(2, 50)

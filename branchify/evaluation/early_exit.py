@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from branchify._utils.checks import check_number
 from branchify._utils.introspect import first_weight, private_copy, unwrap
 from branchify.errors import BranchifyError
-from branchify.metrics import fit_temperature
+from branchify.metrics.classification import calibrating_temperature
 from branchify.nn.batches import Batches, call, class_indices, first_and_all, forward, inputs_of, labels_of
 from branchify.nn.early_exit import EarlyExit, as_tuple, margin
 from branchify.nn.ensemble import Ensemble
@@ -85,8 +85,7 @@ class _Validation:
             raise BranchifyError("The model gives NaN or infinity on the validation data. Check its inputs.")
         self.labels, self.answers = class_indices(torch.cat(labels), *logits.shape), logits.argmax(1)
         self.accuracy = (self.answers == self.labels).double().mean().item()
-        temperature = fit_temperature(logits.log_softmax(1), self.labels) if self.accuracy < 1 else 1
-        self.probs = (logits / temperature).softmax(1)
+        self.probs = (logits / calibrating_temperature(logits, self.labels)).softmax(1)
 
     def _logits(self, outputs: Tensor) -> Tensor:
         logits = self.task.logits(outputs)

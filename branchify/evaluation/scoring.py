@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from branchify._utils.rows import row_slices
 from branchify.errors import BranchifyError
 from branchify.evaluation.decisions import abstaining_scores, calibrated_scores
 from branchify.evaluation.observing import Observation
@@ -20,7 +21,6 @@ from branchify.nn.task import Task
 
 DEFAULT_RISK = 0.05
 MOST_MISTAKES = 24
-_VALUES_AT_A_TIME = 2**20
 _HEADLINES = ("dice", "rmse", "mean_average_precision", "accuracy")
 
 
@@ -137,9 +137,7 @@ class Evaluation:
 
     def in_parts(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Some rows at a time, with their logits and members, so that many classes take little memory."""
-        step = max(_VALUES_AT_A_TIME // self.member_logits[:, 0].numel(), 1)
-        for start in range(0, len(self.labels), step):
-            rows = slice(start, start + step)
+        for rows in row_slices(len(self.labels), self.member_logits[:, 0].numel()):
             yield rows, self._logits_of(rows), self.member_logits[:, rows]
 
     def _logits_of(self, rows: slice) -> Tensor:

@@ -1,5 +1,6 @@
 """Accuracy, calibration and diversity, for one class an input."""
 
+from functools import partial
 from itertools import combinations
 from math import exp, log
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from branchify._utils.checks import check_count
+from branchify._utils.rows import by_rows
 from branchify.errors import BranchifyError
 from branchify.metrics._inputs import (
     Values,
@@ -98,13 +100,32 @@ def fit_temperature(logits: Values, labels: Values) -> float:
     y = as_labels(labels, z)
     if are_probabilities(z):
         raise BranchifyError("fit_temperature takes logits, and these sum to 1. Pass probs.log().")
+    return _lowest_nll_temperature(z, y)
+
+
+def calibrating_temperature(logits: Tensor, labels: Tensor) -> float:
+    """`fit_temperature` for checked inputs, but 1 where none is wrong.
+
+    With no error to learn from, the best temperature is 0 and every answer would look certain.
+    """
+    has_errors = (logits.argmax(1) != labels).any()
+    return _lowest_nll_temperature(logits, labels) if has_errors else 1.0
+
+
+def _lowest_nll_temperature(logits: Tensor, labels: Tensor) -> float:
     low, high = map(log, _TEMPERATURES)
     # The NLL is convex in 1 / T, so bisect on the sign of its slope.
     for _ in range(40):
         middle = (low + high) / 2
-        slope = ((z / exp(middle)).softmax(1) * z).sum() - z.gather(1, y[:, None]).sum()
+        slope = by_rows(partial(_nll_slopes, temperature=exp(middle)), logits, labels).sum()
         low, high = (middle, high) if slope > 0 else (low, middle)
     return exp(low)
+
+
+def _nll_slopes(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    """Each sample's slope against 1 / T: the expected logit, less the label's."""
+    z = logits.double()
+    return ((z / temperature).softmax(1) * z).sum(1) - z.gather(1, labels[:, None])[:, 0]
 
 
 def _pairs(member_probs: Values) -> list[tuple[Tensor, Tensor]]:

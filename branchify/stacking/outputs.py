@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.checks import check_count
+from branchify._utils.rows import row_slices
 from branchify.errors import BranchifyError
 from branchify.nn.batches import Batches, first_and_all, inputs_of, repeatable
 from branchify.nn.stack import mix
@@ -26,7 +27,6 @@ from branchify.stacking.weighting import Numbers, normalised
 from branchify.stacking.weighting import weights as weights_by_rule
 
 _TAUS: list[float] = torch.logspace(-3, 3, 61, dtype=torch.float64).tolist()
-_VALUES_AT_A_TIME = 2**20
 _MOST_LABELS_FITTED = 2**18  # pixels and tags come in millions, and a few weights need far fewer
 _MOST_BYTES_IN_MEMORY = 2**30
 
@@ -94,9 +94,7 @@ def in_parts(outputs: Outputs, shares: Tensor) -> Iterator[tuple[Tensor, Tensor]
     """The mixed predictions in float64 and their labels, some samples at a time."""
     members = shares.nonzero()[:, 0]
     weights = normalised(shares[members])
-    step = max(_VALUES_AT_A_TIME // (len(members) * prod(outputs.log_probs.shape[2:])), 1)
-    for start in range(0, len(outputs.labels), step):
-        rows = slice(start, start + step)
+    for rows in row_slices(len(outputs.labels), len(members) * prod(outputs.log_probs.shape[2:])):
         yield (
             mix(outputs.log_probs[:, rows][members].double(), weights, outputs.task.kind),
             outputs.labels[rows],

@@ -10,6 +10,7 @@ from torch import nn
 
 from branchify import BranchifyError, calibrate
 from branchify.evaluation.calibration.risk import fit_acceptance
+from branchify.nn.info import ModelInfo
 from tests.support import SMALL, Apply, same_weights
 
 CLASSES = 6
@@ -108,6 +109,16 @@ def test_probabilities_and_confidence_are_the_true_ones(population):
     assert (decision.confidence - truth.amax(1)).abs().mean() < 0.015
     assert decision.confidence[decision.accept].min() >= decision.confidence[~decision.accept].max()
     assert decision.label.equal(population.argmax(1))
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_calibrating_some_rows_at_a_time_changes_no_decision(population, monkeypatch, per_class):
+    data = [draw(2000)]
+    whole = calibrate(OVERCONFIDENT, data, risk=0.1, per_class=per_class)
+    monkeypatch.setattr("branchify._utils.rows._VALUES_AT_A_TIME", 70 * CLASSES)  # the last part is short
+    in_parts = calibrate(OVERCONFIDENT, data, risk=0.1, per_class=per_class)
+    assert ModelInfo.of(in_parts).calibration == pytest.approx(ModelInfo.of(whole).calibration)
+    torch.testing.assert_close(in_parts(population), whole(population))
 
 
 def test_the_score_suits_a_model_whose_scale_says_nothing():

@@ -169,6 +169,6 @@ def test_outputs_in_a_file_and_in_parts_score_as_those_in_memory(tmp_path, monke
     paths = write(tmp_path, trained(3))
     whole = stacking.compare(net(), paths, batches())
     monkeypatch.setattr(outputs, "_MOST_BYTES_IN_MEMORY", 0)
-    monkeypatch.setattr(outputs, "_VALUES_AT_A_TIME", 100)
+    monkeypatch.setattr("branchify._utils.rows._VALUES_AT_A_TIME", 100)
     for row, same in zip(whole.candidates, stacking.compare(net(), paths, batches()).candidates, strict=True):
         assert same.measured() == pytest.approx(row.measured())

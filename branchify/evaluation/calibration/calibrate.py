@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import check_fraction
 from branchify._utils.introspect import private_copy, unwrap
+from branchify._utils.rows import by_rows
 from branchify.errors import BranchifyError
 from branchify.evaluation.calibration import risk as risk_control
 from branchify.evaluation.calibration import sets
-from branchify.metrics import fit_temperature
+from branchify.metrics.classification import calibrating_temperature
 from branchify.nn.batches import Batches, class_indices, first_and_all, forward, inputs_of, labels_of
 from branchify.nn.info import ModelInfo, task_of
-from branchify.nn.predictor import Predictor, ranking_score, unfamiliarity
+from branchify.nn.predictor import Predictor, unfamiliarity
 from branchify.nn.task import Task
 
 
@@ -48,7 +49,7 @@ def calibrate(
     require_enough(len(labels), risk, coverage)
     info = ModelInfo.of(source)
 
-    predictor.temperature = _temperature(logits, labels)
+    predictor.temperature = calibrating_temperature(logits, labels)
     _fit_acceptance(predictor, logits, labels, risk)
     _fit_confidence(predictor, logits, labels)
     _fit_novelty(predictor, logits)
@@ -56,7 +57,8 @@ def calibrate(
         thresholds = sets.fit_set_thresholds(logits, labels, coverage, per_class, info.class_names)
         predictor.set_thresholds = thresholds
 
-    decisions = predictor.decide(logits)
+    accepted = by_rows(lambda some: predictor.decide(some).accept, logits)
+    set_sizes = by_rows(lambda some: predictor.decide(some).label_set.sum(1), logits)
     calibration = {
         "risk": risk,
         "coverage": coverage,
@@ -64,8 +66,8 @@ def calibrate(
         "inputs": len(labels),
         "temperature": predictor.temperature,
         "score": predictor.score,
-        "accepted": decisions.accept.double().mean().item(),
-        "set_size": decisions.label_set.sum(1).double().mean().item(),
+        "accepted": accepted.double().mean().item(),
+        "set_size": set_sizes.double().mean().item(),
     }
     device = next(chain(source.parameters(), source.buffers()), logits).device
     predictor.set_thresholds = predictor.set_thresholds.to(device)
@@ -118,12 +120,6 @@ def _require_classifier(task: Task, outputs: Tensor, labels: Tensor) -> None:
     )
 
 
-def _temperature(logits: Tensor, labels: Tensor) -> float:
-    # With no error to learn from, the best temperature is 0 and every answer would look certain.
-    has_errors = (logits.argmax(1) != labels).any()
-    return fit_temperature(logits.log_softmax(1), labels) if has_errors else 1.0
-
-
 def _fit_acceptance(predictor: Predictor, logits: Tensor, labels: Tensor, risk: float | None) -> None:
     if risk is None:
         predictor.score, predictor.score_temperature = risk_control.choose_score(logits, labels)
@@ -144,7 +140,7 @@ def _fit_confidence(predictor: Predictor, logits: Tensor, labels: Tensor) -> Non
     """Platt's rising curve from the score to the chance of being right. It changes no decision."""
     from scipy.optimize import minimize
 
-    scores = ranking_score(logits / predictor.score_temperature, predictor.score).double()
+    scores = risk_control.scores_of(logits, predictor.score, predictor.score_temperature).double()
     right = logits.argmax(1) == labels
     hits, misses = int(right.sum()), int((~right).sum())
     targets = torch.where(right, (hits + 1) / (hits + 2), 1 / (misses + 2)).double()
@@ -160,8 +156,10 @@ def _fit_confidence(predictor: Predictor, logits: Tensor, labels: Tensor) -> Non
 
 
 def _fit_novelty(predictor: Predictor, logits: Tensor) -> None:
-    predictor.novelty_is_energy = bool(logits.logsumexp(1).abs().max() > 0.05)
-    scores = unfamiliarity(logits, predictor.temperature, predictor.novelty_is_energy)
+    # Log-probabilities all have an energy of 0.
+    is_energy = bool(by_rows(lambda some: some.logsumexp(1), logits).abs().max() > 0.05)
+    scores = by_rows(lambda some: unfamiliarity(some, predictor.temperature, is_energy), logits)
+    predictor.novelty_is_energy = is_energy
     predictor.novelty_mean, predictor.novelty_std = _mean_and_spread(scores)
 
 

@@ -10,7 +10,8 @@ from math import ceil, inf, log
 import torch
 from torch import Tensor
 
-from branchify.metrics import fit_temperature
+from branchify._utils.rows import by_rows
+from branchify.metrics.classification import calibrating_temperature
 from branchify.nn.predictor import SCORES, ranking_score
 
 CONFIDENCE = 0.95
@@ -39,7 +40,7 @@ def fit_acceptance(logits: Tensor, labels: Tensor, risk: float) -> Acceptance:
     tuning, testing = _divide(len(labels), risk)
     wrong = logits.argmax(1) != labels
     score, temperature = choose_score(logits[tuning], labels[tuning])
-    scores = ranking_score(logits / temperature, score)
+    scores = scores_of(logits, score, temperature)
 
     thresholds, levels = _plan_tests(scores[tuning], wrong[tuning], risk, len(testing))
     p_values = _p_values(scores[testing], wrong[testing], thresholds, risk)
@@ -51,12 +52,16 @@ def choose_score(logits: Tensor, labels: Tensor) -> tuple[str, float]:
     wrong = logits.argmax(1) != labels
     if len(labels) < _FEWEST_FOR_A_CHOICE or not wrong.any():
         return SCORES[0], 1.0
-    temperature = fit_temperature(logits.log_softmax(1), labels)
+    temperature = calibrating_temperature(logits, labels)
 
     def mean_risk(score: str) -> float:
-        return _running_risk(ranking_score(logits / temperature, score), wrong).mean().item()
+        return _running_risk(scores_of(logits, score, temperature), wrong).mean().item()
 
     return min(SCORES, key=mean_risk), temperature
+
+
+def scores_of(logits: Tensor, score: str, temperature: float) -> Tensor:
+    return by_rows(lambda some: ranking_score(some / temperature, score), logits)
 
 
 def _divide(count: int, risk: float) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
+from branchify._utils.rows import by_rows
 from branchify.errors import BranchifyError
 
 _ROUNDING = 1e-9  # 0.9 * 10 must not count as more than 9
@@ -23,11 +24,15 @@ def fit_set_thresholds(
 ) -> Tensor:
     """The lowest log-probability at which each class is in the set."""
     classes = logits.shape[1]
-    of_true_class = logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
+    of_true_class = by_rows(_log_probability_of_label, logits, labels)
     if not per_class:
         return _threshold(of_true_class, coverage).repeat(classes)
     _require_enough_of_each(labels.bincount(minlength=classes), coverage, names)
     return torch.stack([_threshold(of_true_class[labels == label], coverage) for label in range(classes)])
+
+
+def _log_probability_of_label(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
 
 
 def _threshold(scores: Tensor, coverage: float) -> Tensor:
