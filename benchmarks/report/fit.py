@@ -137,8 +137,6 @@ each fitted layer, whose side is the number of weights of one output.
 
 `python -m benchmarks.fit_cost` measures `{fit_cost.MODEL}` at {fit_cost.SIZE[1]}x{fit_cost.SIZE[2]}.
 """
-    if not fit_cost.RESULTS.exists():
-        return text
     rows = record.read(fit_cost.RESULTS)
     lines = [
         [f"{row['images']:,}", row["threads"], f"{row['seconds']:.0f}", f"{row['added_bytes'] / 1e9:.2f}"]

@@ -9,11 +9,11 @@ from benchmarks.report.pages import distinct, measured_on, table
 
 
 def page(docs: Path) -> str:
-    rows = record.read(RESULTS) if RESULTS.exists() else []
+    rows = record.read(RESULTS)
 
     def section(kind: str, write: Callable[[list[record.Row]], str]) -> str:
         own, command = record.matching(rows, {"kind": kind}), f"`python -m benchmarks.predicting {kind}`"
-        return f"{write(own)}\n\n{command}; {measured_on(own)}." if own else f"Not measured yet: {command}."
+        return f"{write(own)}\n\n{command}; {measured_on(own)}."
 
     return f"""# The memory and speed of predict
 

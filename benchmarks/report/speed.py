@@ -25,10 +25,6 @@ def by_model(rows: list[record.Row], question: str) -> dict[str, list[record.Row
     return {model: record.matching(asked, {"model": model}) for model in distinct(asked, "model")}
 
 
-def table_or_note(header: list[str], lines: list[list[str]]) -> str:
-    return table(header, lines) if lines else "Not measured yet."
-
-
 def exported(rows: list[record.Row], engine: str) -> str:
     lines = [
         [
@@ -39,7 +35,7 @@ def exported(rows: list[record.Row], engine: str) -> str:
         ]
         for model, found in by_model(rows, engine).items()
     ]
-    return table_or_note([NAMES[engine], "Split", "Source, ms", *AT_BATCHES], lines)
+    return table([NAMES[engine], "Split", "Source, ms", *AT_BATCHES], lines)
 
 
 def optimized(rows: list[record.Row]) -> str:
@@ -51,7 +47,7 @@ def optimized(rows: list[record.Row]) -> str:
         ]
         for model, found in by_model(rows, "optimize").items()
     ]
-    return table_or_note(["Ensemble of", "It chose", *AT_BATCHES], lines)
+    return table(["Ensemble of", "It chose", *AT_BATCHES], lines)
 
 
 def latency(rows: list[record.Row]) -> str:
@@ -64,7 +60,7 @@ def latency(rows: list[record.Row]) -> str:
         ]
         for model, found in by_model(rows, "latency").items()
     ]
-    return table_or_note([NAMES["onnxruntime"], "Split", "Parameters", "MACs", *AT_BATCHES], lines)
+    return table([NAMES["onnxruntime"], "Split", "Parameters", "MACs", *AT_BATCHES], lines)
 
 
 def int8_accuracy() -> str:
@@ -77,12 +73,11 @@ def int8_accuracy() -> str:
 
 def int8_time(rows: list[record.Row]) -> str:
     lines = [[model, *(ratio(row, 1) for row in found)] for model, found in by_model(rows, "int8").items()]
-    return table_or_note(["Ensemble of", *AT_BATCHES], lines)
+    return table(["Ensemble of", *AT_BATCHES], lines)
 
 
 def page(docs: Path) -> str:
-    rows = record.read(TIMES) if TIMES.exists() else []
-    machine = f"\n- **Machine.** {measured_on(rows)}." if rows else ""
+    rows = record.read(TIMES)
     return f"""# Speed
 
 How long an ensemble takes on a CPU, beside the network that it was made from. Each figure is a ratio of times, so
@@ -135,7 +130,8 @@ The time in INT8 over the time in float32, in ONNX Runtime. It depends much on t
 - **Networks.** Three branches with groups 1, 2 and 3, in float32, timed with untrained weights. Images are 224 pixels
   wide, and 32 for WRN-28-10.
 - **Timing.** The contenders take turns, nine or more, and each ratio is taken within a turn. The figure is the median
-  of those ratios, and the interval comes from their ranks.{machine}
+  of those ratios, and the interval comes from their ranks.
+- **Machine.** {measured_on(rows)}.
 
 ```sh
 pip install ".[openvino]"
