@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from branchify.errors import BranchifyError
 from branchify.evaluation.scorers import scorer_for
-from branchify.evaluation.scorers.base import Tally, is_labelled
+from branchify.evaluation.scorers.base import Tally
 from branchify.evaluation.scorers.classes import ClassScorer
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import MeanHead
@@ -114,7 +114,7 @@ def matched(answer: Answer, labels: Tensor, task: Task) -> tuple[Answer, Task]:
     if task.kind == "multilabel" or shape[1] == 1:
         answer = answer.as_classes()
     classes = answer.members.shape[2]
-    if (((labels < 0) | (labels >= classes)) & is_labelled(labels, task)).any():
+    if (((labels < 0) | (labels >= classes)) & task.is_labelled(labels)).any():
         raise BranchifyError(
             f"The model has {classes} outputs, and the data more classes. Give the data that it was made for."
         )

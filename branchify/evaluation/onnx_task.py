@@ -2,26 +2,13 @@
 
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from branchify.nn.info import ModelInfo, task_of
-from branchify.nn.outputs import main_output
+from branchify.nn.endings import Ending, ending_of, within_zero_and_one
+from branchify.nn.info import ModelInfo
+from branchify.nn.outputs import main_output, with_batch_axis
 from branchify.nn.task import Task
 from branchify.serialization.onnx_files import OnnxModel
-
-# Operations that move or average values, and so leave probabilities as probabilities.
-_CARRIERS = {
-    "Identity",
-    "Cast",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Concat",
-    "ReduceMean",
-    "Resize",
-}
 
 
 def task_of_onnx(model: OnnxModel, inputs: Tensor) -> Task:
@@ -29,20 +16,22 @@ def task_of_onnx(model: OnnxModel, inputs: Tensor) -> Task:
     if model.is_calibrated:
         is_one_tag = len(info.class_names or ()) == 1
         return Task("multilabel" if is_one_tag else "multiclass")
-    if info.task is None:
-        # A softmax shows in the values. A sigmoid shows only in the graph, which is slow to read.
-        outputs = main_output(model(inputs))
-        if torch.all((outputs >= 0) & (outputs <= 1)) and _last_operation(model.path) == "Sigmoid":
-            return Task("multilabel", gives_probabilities=True)
-    return task_of(model, inputs)
+    if info.task is not None:
+        return info.task
+    outputs = with_batch_axis(main_output(model(inputs)), len(inputs))
+    # The graph is slow to read, and can only matter if the values look like probabilities.
+    return Task().with_ending(_ending(model.path) if within_zero_and_one(outputs) else None, outputs)
 
 
-def _last_operation(path: Path) -> str | None:
+def _ending(path: Path) -> Ending | None:
     import onnx
 
     graph = onnx.load(path, load_external_data=False).graph
-    makers = {name: node for node in graph.node for name in node.output}
-    node = makers.get(graph.output[0].name)
-    while node is not None and node.op_type in _CARRIERS:
-        node = makers.get(node.input[0])
-    return None if node is None else str(node.op_type)
+    makers = {name: node for node in graph.node if node.op_type != "Constant" for name in node.output}
+    if graph.output[0].name not in makers:
+        return None
+    return ending_of(
+        graph.output[0].name,
+        lambda value: makers[value].op_type,
+        lambda value: [source for source in makers[value].input if source in makers],
+    )

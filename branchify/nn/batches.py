@@ -22,7 +22,7 @@ def inputs_of(batch: Any) -> Tensor:
 
 
 def labels_of(batch: Any) -> Tensor:
-    return _part(batch, 1, _LABEL_KEYS).cpu()
+    return torch.atleast_1d(_part(batch, 1, _LABEL_KEYS).cpu())  # squeeze() leaves no axis to a batch of one
 
 
 def _part(batch: Any, position: int, keys: tuple[str, ...]) -> Tensor:
@@ -61,7 +61,7 @@ def class_indices(labels: Tensor, count: int, classes: int) -> Tensor:
     """As (count,) integers. A column, and whole numbers held as floats, are how one logit is labelled."""
     flat = labels.reshape(-1)
     are_whole = len(labels) == len(flat) == count and bool((flat == flat.long()).all())
-    if not are_whole or not 0 <= flat.long().min() <= flat.long().max() < classes:
+    if not are_whole or ((flat.long() < 0) | (flat.long() >= classes)).any():
         raise BranchifyError(f"The labels must be class indices from 0 to {classes - 1}, one for each input.")
     return flat.long()
 
@@ -73,9 +73,9 @@ def repeatable(data: Batches) -> Batches:
 
 
 def first_and_all(data: Batches) -> tuple[Any, Iterator[Any]]:
-    """A look at the first batch that does not use it up."""
+    """A look at the first batch that does not use it up. Batches that a filter emptied are left out."""
     _require_batches(data)
-    batches = iter(data)
+    batches = (batch for batch in data if inputs_of(batch).numel())
     if (first := next(batches, None)) is None:
         raise _no_batches()
     return first, chain([first], batches)

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from branchify._utils.checks import check_number
 from branchify.errors import BranchifyError
+from branchify.nn.endings import ending_in_history, within_zero_and_one
 from branchify.nn.outputs import is_one_pixel
-from branchify.nn.task import CLASS_AXIS, Task, TaskKind, ends_out_of_sight
+from branchify.nn.task import CLASS_AXIS, Task, TaskKind
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
@@ -103,12 +104,13 @@ class SelfDistillationLoss(nn.Module):
         if self._task_is_exact:
             return self.task
         # A sigmoid shows only in autograd's history, so validation relies on what training saw.
-        if members.grad_fn is None and self._last_seen.gives_probabilities and _within_zero_and_one(members):
+        if members.grad_fn is None and self._last_seen.gives_probabilities and within_zero_and_one(members):
             return self._last_seen
-        task = self.task.seen_in(members, CLASS_AXIS + 1)
-        if task.kind == "multilabel" and not self._has_seen_logits and ends_out_of_sight(members):
+        ending = ending_in_history(members)
+        task = self.task.with_ending(ending, members, CLASS_AXIS + 1)
+        if task.kind == "multilabel" and not self._has_seen_logits and ending and ending.link == "unclear":
             # Only the values can tell. Logits leave this range within a few steps, if they start in it.
-            self._has_seen_logits = not (_within_zero_and_one(members) and members.any())
+            self._has_seen_logits = not (within_zero_and_one(members) and members.any())
             task = replace(task, gives_probabilities=not self._has_seen_logits)
         self._last_seen = task
         return task
@@ -202,10 +204,6 @@ def _require_one_hot(target: Tensor, ignore_index: int | None) -> None:
         )
 
 
-def _within_zero_and_one(values: Tensor) -> bool:
-    return bool(((values >= 0) & (values <= 1)).all())
-
-
 def _recomputed(function: Callable[..., Tensor], *args: object) -> Tensor:
     result: Tensor = checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
     return result
@@ -216,7 +214,7 @@ def _counted(target: Tensor, task: Task, shape: tuple[int, ...]) -> Tensor | Non
     if task.ignore_index is None:
         return None
     batch, _, *pixels = shape
-    labelled = target.float() != task.ignore_index
+    labelled = task.is_labelled(target)
     if target.shape == shape:
         return labelled.all(CLASS_AXIS) if task.kind == "multiclass" else labelled
     if target.shape not in ((batch, *pixels), (batch, 1, *pixels)):

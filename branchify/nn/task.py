@@ -6,12 +6,11 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node
 from torch.nn import functional as F
 
 from branchify._utils.checks import check_choice
 from branchify.errors import BranchifyError
+from branchify.nn.endings import Ending, ending_in_history, within_zero_and_one
 
 TaskKind = Literal["multiclass", "multilabel", "regression"]
 CLASS_AXIS = 1
@@ -41,19 +40,23 @@ class Task:
 
         A sigmoid shows only in outputs that carry their autograd history.
         """
+        return self.with_ending(ending_in_history(outputs), outputs, axis)
+
+    def with_ending(self, ending: Ending | None, outputs: Tensor, axis: int = CLASS_AXIS) -> "Task":
+        """The values are read only where the `ending` leaves doubt, since that waits for the GPU."""
         if self.kind == "regression":
             return self
-        node = _last_operation(outputs)
-        last = None if node is None else node.name()
-        is_one_logit = outputs.shape[axis] == 1
-        if last == "SigmoidBackward0":
-            return replace(self, kind="multilabel", gives_probabilities=True)
-        if is_one_logit or self.kind == "multilabel":
-            return replace(self, kind="multilabel")
-        history_is_hidden = last is None or ends_out_of_sight(outputs)
-        if last == "SoftmaxBackward0" or (history_is_hidden and _sums_to_one(outputs, axis)):
-            return replace(self, gives_probabilities=True)
-        return self
+        link = ending and ending.link
+        is_altered = ending is not None and ending.is_altered
+        has_link = link in ("softmax", "sigmoid")
+        are_probabilities = has_link and (not is_altered or within_zero_and_one(outputs))
+        task = replace(self, gives_probabilities=self.gives_probabilities or are_probabilities)
+        if outputs.shape[axis] == 1 or self.kind == "multilabel":
+            return replace(task, kind="multilabel")
+        is_in_doubt = is_altered or link == "unclear" or (ending is None and outputs.grad_fn is None)
+        if is_in_doubt and _sums_to_one(outputs, axis):
+            return replace(task, gives_probabilities=True)
+        return replace(task, kind="multilabel") if are_probabilities and link == "sigmoid" else task
 
     def logits(self, outputs: Tensor) -> Tensor:
         """A model's outputs with its own softmax or sigmoid undone, in at least single precision."""
@@ -80,7 +83,7 @@ class Task:
         """
         if self.kind == "multiclass":
             return self._cross_entropy(logits, target, weight, label_smoothing)
-        labelled = self._labelled(target)
+        labelled = self.is_labelled(target)
         target = target.to(logits.dtype).where(labelled, 0)
         weight = None if weight is None else weight.view(-1, *[1] * (logits.ndim - 2))
         if self.kind == "regression":
@@ -128,7 +131,7 @@ class Task:
         count = labelled.sum() if weight is None else (weight[target * labelled] * labelled).sum()
         return total / count.where(count > 0, 1)
 
-    def _labelled(self, target: Tensor) -> Tensor:
+    def is_labelled(self, target: Tensor) -> Tensor:
         if self.ignore_index is None:
             return torch.ones_like(target, dtype=torch.bool)
         return target.float() != self.ignore_index
@@ -137,25 +140,6 @@ class Task:
 def _kl_terms(log_teacher: Tensor, log_student: Tensor) -> Tensor:
     # A class that the teacher rules out adds nothing, where infinity times zero would add NaN.
     return log_teacher.exp() * (log_teacher - log_student).where(log_teacher > -inf, 0)
-
-
-# Operations that move or average values, and so leave probabilities as probabilities.
-_CARRIERS = (
-    *("Stack", "Mean", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose"),
-    *("Select", "Unbind", "Clone", "ToCopy", "Alias", "Upsample"),
-)
-
-
-def ends_out_of_sight(outputs: Tensor) -> bool:
-    """Whether a wrapper, as of torch.compile, DDP or a backward hook, hides the last operation."""
-    return isinstance(_last_operation(outputs), BackwardCFunction)
-
-
-def _last_operation(outputs: Tensor) -> Node | None:
-    node = outputs.grad_fn
-    while node is not None and node.name().startswith(_CARRIERS):
-        node = node.next_functions[0][0]
-    return node
 
 
 def _sums_to_one(outputs: Tensor, axis: int) -> bool:

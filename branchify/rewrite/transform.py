@@ -19,7 +19,7 @@ from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import make_head
 from branchify.nn.info import ModelInfo
 from branchify.nn.predictor import Predictor
-from branchify.rewrite.analyse.predictions import task_shown
+from branchify.rewrite.analyse.predictions import task_in_trace
 from branchify.rewrite.analyse.rules import is_leaf
 from branchify.rewrite.build.behaviour import keep_behaviour
 from branchify.rewrite.build.builder import Builder
@@ -165,7 +165,7 @@ class _Rewrite:
         info = ModelInfo.of(source).with_changes(
             num_classes=classes, input_size=decision.plan.input_size, calibration=None, libraries=None
         )
-        info.with_changes(task=info.task or task_shown(self.traced)).attach_to(ensemble)
+        info.with_changes(task=info.task or task_in_trace(self.traced)).attach_to(ensemble)
         keep_behaviour(ensemble, source, self.traced, is_fresh=options.init == "fresh")
         _require_that_it_runs(ensemble)
         if fitter:

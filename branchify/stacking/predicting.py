@@ -29,14 +29,6 @@ def predictions(model: nn.Module, data: Batches, task: Task) -> Iterator[tuple[T
         yield logits.log_softmax(CLASS_AXIS) if task.kind == "multiclass" else logits, labels
 
 
-def is_labelled(labels: Tensor, task: Task) -> Tensor:
-    return (
-        torch.ones_like(labels, dtype=torch.bool)
-        if task.ignore_index is None
-        else labels != task.ignore_index
-    )
-
-
 def _some_pixels(
     logits: Tensor, labels: Tensor, count: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
@@ -62,7 +54,7 @@ def _checked(labels: Tensor, shape: torch.Size, task: Task) -> Tensor:
         )
     labels = labels.reshape(batch, *pixels)
     indices = labels.long()
-    labelled = is_labelled(indices, task)
+    labelled = task.is_labelled(indices)
     if ((indices != labels) | (indices < 0) | (indices >= classes))[labelled].any():
         advice = " If some value marks pixels without a label, pass it as ignore_index." if pixels else ""
         raise BranchifyError(f"The labels must be class indices from 0 to {classes - 1}.{advice}")
@@ -73,7 +65,7 @@ def _checked(labels: Tensor, shape: torch.Size, task: Task) -> Tensor:
 
 
 def _tags_or_numbers(labels: Tensor, task: Task) -> Tensor:
-    known = labels[is_labelled(labels, task)]
+    known = labels[task.is_labelled(labels)]
     if not known.isfinite().all():
         raise BranchifyError("The labels hold NaN or infinity. Leave those inputs out.")
     if task.kind == "multilabel" and not ((known == 0) | (known == 1)).all():

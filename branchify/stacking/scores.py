@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from branchify.errors import BranchifyError
 from branchify.metrics.classification import binned, mean_gap
 from branchify.nn.task import CLASS_AXIS, Task
-from branchify.stacking.predicting import is_labelled
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Scores:
 
 def label_terms(predicted: Tensor, labels: Tensor, task: Task) -> Tensor:
     """For each label that counts, the log of its probability, or for numbers the error."""
-    labelled = is_labelled(labels, task)
+    labelled = task.is_labelled(labels)
     if task.kind == "multiclass":
         terms = predicted.gather(CLASS_AXIS, (labels * labelled).unsqueeze(CLASS_AXIS)).squeeze(CLASS_AXIS)
     elif task.kind == "multilabel":
@@ -74,7 +73,7 @@ class Tally:
             confidence = top.double().exp()
         else:
             answers, confidence = predicted > 0, predicted.double().abs().sigmoid()
-        labelled = is_labelled(labels, self.task)
+        labelled = self.task.is_labelled(labels)
         mean_confidence, accuracy, counts = binned(confidence[labelled], (answers == labels)[labelled])
         self.bins = (
             self.bins + torch.stack([mean_confidence * counts, accuracy * counts, counts]).nan_to_num()

@@ -146,6 +146,20 @@ def test_one_logit_is_two_classes(link):
     torch.testing.assert_close(predictor(logits[:1]).probs, logits[:1].softmax(1), atol=0.03, rtol=0)
 
 
+def test_one_output_that_may_be_a_probability_is_questioned():
+    with pytest.warns(UserWarning, match="between 0 and 1"):
+        calibrate(Apply(lambda _, x: x[:, :1].sin().abs()), [draw(100, classes=2)], risk=None)
+
+
+def test_an_empty_batch_and_a_label_without_an_axis_change_nothing(population):
+    logits, labels = draw(500)
+    ragged = [(logits[:0], labels[:0]), (logits[:-1], labels[:-1]), (logits[-1:], labels[-1])]
+    found, expected = (calibrate(OVERCONFIDENT, data, risk=None) for data in (ragged, [(logits, labels)]))
+    torch.testing.assert_close(found(population).probs, expected(population).probs)
+    with pytest.raises(BranchifyError, match="no batches"):
+        calibrate(OVERCONFIDENT, ragged[:1])
+
+
 def test_the_model_is_untouched_and_a_nan_is_never_accepted(ensemble):
     images = torch.randn(30, *SMALL)
     data, before = [(images, ensemble(images).argmax(1))], copy.deepcopy(ensemble)

@@ -26,6 +26,7 @@ from tests.evaluation.support import (
     prepared,
     write_photo,
 )
+from tests.support import Apply
 
 RELEASE = Path(__file__).parents[1] / "release/fixtures"
 WHOLE = replace(PREPROCESSING, mean=(0.5,) * 3, std=(0.25,) * 3, crop_pct=1.0, crop_mode="squash")
@@ -256,8 +257,9 @@ def test_one_output_without_a_task_is_questioned(photos):
     assert found.prediction == pytest.approx(model(prepared([file])).item(), abs=1e-5)
 
 
-def test_a_final_sigmoid_is_found_in_an_onnx_file(photos, tmp_path):
-    model = described(ensemble_of(lambda *how: colour_net(*how, nn.Sigmoid())))
+@pytest.mark.parametrize("last", [nn.Sigmoid(), Apply(lambda _, z: z.sigmoid().clamp(1e-6, 1 - 1e-6))])
+def test_a_final_sigmoid_is_found_in_an_onnx_file(last, photos, tmp_path):
+    model = described(ensemble_of(lambda *how: colour_net(*how, last)))
     branchify.export(model, tmp_path / "model.onnx", input_size=(3, 8, 8))
     (found,) = branchify.predict(tmp_path / "model.onnx", photos / "red/00.png")
     expected = dict(zip(COLOURS, model(inputs_of([found]))[0].tolist(), strict=True))

@@ -118,7 +118,9 @@ def test_regression_is_squared_error_and_never_broadcasts():
     ("link", "task", "target"),
     [
         (lambda z: z.softmax(1), "multiclass", torch.tensor([0, 3, 1])),
+        (lambda z: z.softmax(1) + 1e-9, "multiclass", torch.tensor([0, 3, 1])),
         (torch.sigmoid, "multilabel", torch.eye(4)[:3]),
+        (lambda z: z.sigmoid().clamp(1e-6, 1 - 1e-6), "multilabel", torch.eye(4)[:3]),
     ],
 )
 def test_a_final_softmax_or_sigmoid_is_not_applied_twice(link, task, target):

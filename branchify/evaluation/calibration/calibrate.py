@@ -15,6 +15,7 @@ from branchify.evaluation.calibration import risk as risk_control
 from branchify.evaluation.calibration import sets
 from branchify.metrics.classification import calibrating_temperature
 from branchify.nn.batches import Batches, class_indices, first_and_all, forward, inputs_of, labels_of
+from branchify.nn.endings import within_zero_and_one
 from branchify.nn.info import ModelInfo, task_of
 from branchify.nn.predictor import Predictor, unfamiliarity
 from branchify.nn.task import Task
@@ -98,11 +99,22 @@ def _run(model: nn.Module, data: Batches) -> tuple[Predictor, Tensor, Tensor]:
     _require_classifier(task, outputs, labels_of(first))
 
     predictor = Predictor(own, outputs.shape[1], task.gives_probabilities)
-    parts = [(predictor.logits_from(forward(own, inputs_of(b))).cpu(), labels_of(b)) for b in batches]
-    logits, labels = (torch.cat(column) for column in zip(*parts, strict=True))
-    if not logits.isfinite().all():
-        raise BranchifyError("The model gives NaN or infinity on the validation data. Check its inputs.")
-    return predictor, logits, class_indices(labels, *logits.shape)
+    could_be_probabilities = outputs.shape[1] == 1 and not task.gives_probabilities
+    logits, labels = [], []
+    for batch in batches:
+        outputs = forward(own, inputs_of(batch))
+        could_be_probabilities = could_be_probabilities and within_zero_and_one(outputs)
+        logits.append(predictor.logits_from(outputs).cpu())
+        if not logits[-1].isfinite().all():
+            raise BranchifyError("The model gives NaN or infinity on the validation data. Check its inputs.")
+        labels.append(class_indices(labels_of(batch), *logits[-1].shape))
+    if could_be_probabilities:
+        warnings.warn(
+            "The model's one output always lies between 0 and 1, but no final sigmoid was found. It is taken "
+            "for a logit, so every answer is yes. If it is a probability, pass a model that gives the logit.",
+            stacklevel=3,
+        )
+    return predictor, torch.cat(logits), torch.cat(labels)
 
 
 def _require_classifier(task: Task, outputs: Tensor, labels: Tensor) -> None:

@@ -66,11 +66,5 @@ def joined(tallies: Sequence[Tally]) -> Tally:
     return {name: torch.cat([tally[name] for tally in tallies]) for name in tallies[0]}
 
 
-def is_labelled(labels: Tensor, task: Task) -> Tensor:
-    if task.ignore_index is None:
-        return torch.ones_like(labels, dtype=torch.bool)
-    return labels.float() != task.ignore_index
-
-
 def mean_where_defined(values: Tensor) -> float:
     return values.nanmean().nan_to_num(0).item()

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from branchify import metrics
-from branchify.evaluation.scorers.base import Row, Scorer, Tally, is_labelled, joined, mean_where_defined
+from branchify.evaluation.scorers.base import Row, Scorer, Tally, joined, mean_where_defined
 from branchify.metrics.members import mean_dice
 from branchify.nn.task import Task
 
@@ -58,7 +58,7 @@ class MaskScorer(Scorer):
 def _count_image(logits: Tensor, members: Tensor, labels: Tensor, task: Task) -> Tally:
     logits, members = logits.flatten(2), members.flatten(3)
     labels = labels.reshape(1, -1, logits.shape[2])
-    labelled = is_labelled(labels, task)
+    labelled = task.is_labelled(labels)
     if task.kind == "multiclass":
         indices, labels = (
             torch.arange(logits.shape[1], device=logits.device)[:, None],

@@ -5,7 +5,7 @@ from math import nan
 from torch import Tensor
 
 from branchify import metrics
-from branchify.evaluation.scorers.base import Row, Scorer, Tally, is_labelled, mean_where_defined
+from branchify.evaluation.scorers.base import Row, Scorer, Tally, mean_where_defined
 from branchify.nn.task import Task
 
 _ROUNDING = 1e-24  # of a mean's square, in float64
@@ -17,7 +17,7 @@ class NumberScorer(Scorer):
     @staticmethod
     def count(logits: Tensor, members: Tensor, labels: Tensor, task: Task) -> Tally:
         shape = (*logits.shape[:2], -1)
-        labelled = is_labelled(labels, task).reshape(shape)
+        labelled = task.is_labelled(labels).reshape(shape)
         values, targets = logits.double().reshape(shape), labels.double().reshape(shape).where(labelled, 0)
         errors, counts = (values - targets).where(labelled, 0), labelled.sum(2)
         mean_target = targets.sum(2) / counts.clamp_min(1)

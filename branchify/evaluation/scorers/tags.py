@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from branchify.evaluation.scorers.base import Row, Scorer, Tally, is_labelled, mean_where_defined
+from branchify.evaluation.scorers.base import Row, Scorer, Tally, mean_where_defined
 from branchify.nn.task import Task
 
 _SUREST_LOGIT = 1e4  # in place of infinity
@@ -19,7 +19,7 @@ class TagScorer(Scorer):
     @staticmethod
     def count(logits: Tensor, members: Tensor, labels: Tensor, task: Task) -> Tally:
         logits = logits.clamp(-_SUREST_LOGIT, _SUREST_LOGIT)
-        labelled = is_labelled(labels, task)
+        labelled = task.is_labelled(labels)
         present = (labels > 0.5) & labelled
         wrong = ((logits > 0) != present) & labelled
         losses = F.binary_cross_entropy_with_logits(logits.double(), present.double(), reduction="none")

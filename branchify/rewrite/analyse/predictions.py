@@ -6,6 +6,7 @@ from math import prod
 from torch import Tensor, fx, nn
 
 from branchify.errors import BranchifyError
+from branchify.nn.endings import ending_of
 from branchify.nn.outputs import main_output
 from branchify.nn.task import CLASS_AXIS, Task
 from branchify.rewrite.analyse.rules.registry import operation_name
@@ -14,11 +15,6 @@ from branchify.rewrite.trace.classifier import logits_node, output_nodes, return
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
 from branchify.rewrite.trace.supported import SUPPORTED, bare_backbone
-
-# Operations that move or average values, and so leave probabilities as probabilities.
-_CARRIERS = re.compile(
-    "view|reshape|flatten|(un)?squeeze|contiguous|clone|to|float|mean|interpolate|upsampl.*|.*avg_?pool.*"
-)
 
 
 def require_predictions(trace: Trace, layout: Outline) -> None:
@@ -91,27 +87,27 @@ def pixels_to_combine(trace: Trace, head: str) -> int:
     return prod(shapes[0][2:])
 
 
-def task_shown(trace: Trace) -> Task | None:
-    """The task of a network that ends in its own softmax or sigmoid. Bare scores could mean any."""
-    node = logits_node(trace.eval_graph)
-    while _CARRIERS.fullmatch(_name(node, trace)):
-        node = node.all_input_nodes[0]
-    name = _name(node, trace)
-    if name == "sigmoid":
-        return Task("multilabel", gives_probabilities=True)
-    if name.startswith("softmax") and _normalises_classes(node, trace):
-        return Task("multiclass", gives_probabilities=True)
-    return None
+def task_in_trace(trace: Trace) -> Task | None:
+    """The task of a network that plainly ends in its own softmax or sigmoid. Bare scores could mean any."""
+
+    def name_of(node: fx.Node) -> str:
+        name = _name(node, trace)
+        return "" if "softmax" in name and not _normalises_classes(node, trace) else name
+
+    ending = ending_of(logits_node(trace.eval_graph), name_of, lambda node: node.all_input_nodes)
+    if ending is None or ending.is_altered or ending.link == "unclear":
+        return None
+    is_choice = ending.link == "softmax" and trace.classes > 1
+    return Task("multiclass" if is_choice else "multilabel", gives_probabilities=True)
 
 
 def _normalises_classes(softmax: fx.Node, trace: Trace) -> bool:
-    value, module = facts(softmax).value, module_of(softmax, trace.skeleton)
+    module = module_of(softmax, trace.skeleton)
     if module is None:
         axis = softmax.args[1] if len(softmax.args) > 1 else softmax.kwargs.get("dim")
     else:
         axis = getattr(module, "dim", None)
-    is_class_axis = axis is None or (isinstance(axis, int) and axis % value.ndim == CLASS_AXIS)
-    return is_class_axis and value.shape[1:2] == main_output(returned(trace.eval_graph)).shape[1:2]
+    return axis is None or (isinstance(axis, int) and axis % facts(softmax).value.ndim == CLASS_AXIS)
 
 
 def _name(node: fx.Node, trace: Trace) -> str:
