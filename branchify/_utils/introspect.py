@@ -54,6 +54,11 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     )
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a hook or a replaced forward may make it do something other than its class does."""
+    return "forward" in vars(module) or any(hook_tables(module))
+
+
 def private_copy(model: M, device: torch.device | str | None = None) -> M:
     """A deep copy with no gradients. On the meta device it takes no memory, whatever the model's size."""
     memo: dict[int, object] = {}

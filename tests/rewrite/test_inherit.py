@@ -1,3 +1,5 @@
+from types import MethodType
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +39,33 @@ def test_one_branch_is_the_source_when_layers_are_shared(sharing, images):
     for training in (False, True):
         found, expected = rebuilt.train(training)(images), source.train(training)(images)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def on_its_forward(layer, change):
+    def forward(self, x):
+        return change(type(self).forward(self, x))
+
+    layer.forward = MethodType(forward, layer)
+
+
+BETWEEN = {
+    "a hook on the conv": lambda m: m[0][0].register_forward_hook(lambda _, __, y: y.clamp(-1, 1)),
+    "a hook on its block": lambda m: m[0].register_forward_hook(lambda _, __, y: y.clamp(-1, 1)),
+    "a pre-hook on the norm": lambda m: m[1].register_forward_pre_hook(lambda _, x: x[0] + 1),
+    "a replaced forward": lambda m: on_its_forward(m[0][0], torch.tanh),
+}
+
+
+@pytest.mark.parametrize("init", ["inherit", "fit"])
+@pytest.mark.parametrize("between", BETWEEN)
+def test_one_branch_is_the_source_when_code_runs_between_a_layer_and_its_norm(between, init, images):
+    middle = nn.Sequential(nn.Sequential(nn.Conv2d(8, 8, 1)), nn.BatchNorm2d(8))
+    source = randomise_scales(small_net(middle, widths=(8, 8, 8))).eval()
+    middle[0][0].weight.data *= 5
+    BETWEEN[between](middle)
+    data = {"data": torch.randn(200, *SMALL)} if init == "fit" else {}
+    rebuilt = branchify.transform(source, n=1, init=init, input_size=SMALL, tolerance=0.1, **data)
+    torch.testing.assert_close(rebuilt(images), source(images), rtol=1e-3, atol=1e-3)
 
 
 def test_large_weights_before_a_norm_return_to_a_fresh_layers_size():

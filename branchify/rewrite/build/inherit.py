@@ -7,7 +7,7 @@ from math import prod, sqrt
 import torch
 from torch import Tensor, fx, nn
 
-from branchify._utils.introspect import tensors_of
+from branchify._utils.introspect import is_intercepted, tensors_of
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.rules.registry import Dims
 from branchify.rewrite.analyse.split import Split
@@ -169,8 +169,10 @@ def _layers_before_norms(source: nn.Module, channels: Channels, split: Split) ->
     owners = Counter(id(tensor) for _, tensor in tensors_of(source))
 
     def is_private(path: str) -> bool:
-        is_tied = any(owners[id(tensor)] > 1 for _, tensor in tensors_of(source.get_submodule(path)))
-        return path in channels.layers and path not in read_directly and not is_tied
+        module = source.get_submodule(path)
+        is_tied = any(owners[id(tensor)] > 1 for _, tensor in tensors_of(module))
+        is_seen_elsewhere = is_tied or path in read_directly or is_intercepted(module)
+        return path in channels.layers and not is_seen_elsewhere
 
     for layer, (norm, *others) in ((path, found) for path, found in readers.items() if found):
         if others or norm is None or feeders[norm] != {layer} or not (is_private(layer) and is_private(norm)):

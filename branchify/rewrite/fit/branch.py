@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from branchify._utils.introspect import is_intercepted
 from branchify.nn.subnet import Subnet
 from branchify.rewrite.build.initialise import FreshWeights
 from branchify.rewrite.fit.linear_maps import LinearMap, linear_map
@@ -67,6 +68,8 @@ def _norm_after(walk: Walk, index: int, view: LinearMap) -> int | None:
     """A BatchNorm that reads the layer's channels, if neither has anything else to do."""
     reader, *others = walk.readers[index] or [index]
     if others or not is_batch_norm(walk.module(reader)) or not all(map(walk.is_only_use, (index, reader))):
+        return None
+    if is_intercepted(view.layer):
         return None
     return reader if view.channel_axis == 1 or walk.inputs(index)[0].ndim == 2 else None
 

@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.introspect import is_intercepted
 from branchify.rewrite.fit.linear_maps import LinearMap
 
 
 def is_batch_norm(module: nn.Module | None) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None
+    """One that keeps statistics, and normalises the very values that it is given."""
+    if not isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return False
+    return module.running_mean is not None and not is_intercepted(module)
 
 
 class NormStatistics:

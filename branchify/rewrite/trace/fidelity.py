@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from branchify._utils.introspect import eager_copy, first_weight, hook_tables, own_tensors
+from branchify._utils.introspect import eager_copy, first_weight, is_intercepted, own_tensors
 from branchify._utils.randomness import OwnRandomness
 from branchify.rewrite.trace.node_facts import Region, facts, is_users
 from branchify.rewrite.trace.patches import checkpoints_replaced_by
@@ -68,7 +68,7 @@ def first_unfaithful(
 
 
 def _runs_users_code(module: nn.Module) -> bool:
-    return is_users(module) or "forward" in vars(module) or any(hook_tables(module))
+    return is_users(module) or is_intercepted(module)
 
 
 def _memory(model: nn.Module) -> list[object]:
