@@ -1,7 +1,10 @@
 """All that is known about a model beside its layers, as one record that travels with it."""
 
 import copy
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch
@@ -76,7 +79,8 @@ class ModelInfo:
         if record.get("version", INFO_VERSION) > INFO_VERSION:
             raise BranchifyError("A newer branchify described this model. Update branchify to use it.")
         known: dict[str, Any] = {field.name: copy.deepcopy(record.get(field.name)) for field in fields(cls)}
-        for name in ("class_names", "input_size", "label_columns", "mask_values"):
+        known["class_names"] = _class_names(known["class_names"])
+        for name in ("input_size", "label_columns", "mask_values"):
             known[name] = None if known[name] is None else tuple(known[name])
         known["task"] = known["task"] and Task(**known["task"])
         known["preprocessing"] = _preprocessing(known["preprocessing"], record.get("pixel_range"))
@@ -100,14 +104,54 @@ def note_libraries(model: M, libraries: dict[str, str]) -> M:
     return model
 
 
+def plain_attribute(model: nn.Module, name: str) -> Any:
+    """Class names or preprocessing that were set as arrays, as data that a file can hold. Else None."""
+    return ModelInfo.of(model).to_dict().get(name) if name in ("class_names", "preprocessing") else None
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_without_arrays, value))
+    return _without_arrays(value.tolist()) if hasattr(value, "tolist") else value
+
+
+def _class_names(given: Any) -> tuple[str, ...] | None:
+    """In the order of the outputs, from a sequence, {index: name} or {name: index}."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        indices = [str(index) for index in range(len(given))]
+        # JSON turns the keys of a dict into text, so numbers as values are the surer sign.
+        by_value = {str(index): name for name, index in given.items() if isinstance(index, Integral)}
+        by_key = {str(index): name for index, name in given.items()}
+        for names in (by_value, by_key):
+            if names.keys() == set(indices):
+                return tuple(_without_arrays(names[index]) for index in indices)
+    elif isinstance(given, Iterable) and not isinstance(given, str | set | frozenset):
+        return tuple(map(_without_arrays, given))
+    warnings.warn(
+        "The model's class_names do not say which output has which name, and are ignored. "
+        "Set them to a list, in the order of the outputs.",
+        stacklevel=2,
+    )
+    return None
+
+
 def _preprocessing(arguments: object, pixel_range: object) -> Preprocessing | None:
     """A user's own model may have an attribute of this name that means something else."""
     if not isinstance(arguments, dict) or not {"input_size", "mean", "std"} <= arguments.keys():
         return None
     given = arguments | {"pixel_range": pixel_range}
-    values = {field.name: given[field.name] for field in fields(Preprocessing) if given.get(field.name)}
-    frozen: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
-    return Preprocessing(**frozen)
+    values = {field.name: _without_arrays(given.get(field.name)) for field in fields(Preprocessing)}
+    # timm also takes a size without channels, and one number for every channel.
+    size = values["input_size"]
+    channels = len(values["mean"]) if isinstance(values["mean"], tuple) else 3
+    if isinstance(size, int):
+        size = (channels, size, size)
+    elif len(size) == 2 and size[0] != channels:
+        size = (channels, *size)
+    values |= {name: (values[name],) * size[0] for name in ("mean", "std") if isinstance(values[name], Real)}
+    return Preprocessing(**{name: value for name, value in (values | {"input_size": size}).items() if value})
 
 
 def task_of(model: nn.Module, inputs: Tensor) -> Task:

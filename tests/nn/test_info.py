@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,6 +8,7 @@ from branchify import BranchifyError
 from branchify.nn.info import ModelInfo, task_of
 from branchify.nn.preprocessing import Preprocessing
 from branchify.nn.task import Task
+from tests.support import Apply
 
 INFO = ModelInfo(
     num_classes=3,
@@ -57,3 +59,70 @@ def test_the_task_is_read_from_the_outputs(model, task):
     logits = model[:2](inputs)
     expected = logits.softmax(1) if task.kind == "multiclass" else logits.sigmoid()
     torch.testing.assert_close(task.probabilities(task.logits(model(inputs))), expected)
+
+
+CHOICE, TAGS = Task(gives_probabilities=True), Task("multilabel", gives_probabilities=True)
+ENDINGS = {
+    "clamped softmax": (lambda z: z.softmax(1).clamp(1e-7, 1), CHOICE),
+    "softmax plus epsilon": (lambda z: z.softmax(1) + 1e-8, CHOICE),
+    "exp of log-softmax": (lambda z: z.log_softmax(1).exp(), CHOICE),
+    "softmax written out": (lambda z: z.exp() / z.exp().sum(1, keepdim=True), CHOICE),
+    "a sigmoid and its complement": (
+        lambda z: torch.cat([1 - z[:, :1].sigmoid(), z[:, :1].sigmoid()], 1),
+        CHOICE,
+    ),
+    "one column of a softmax": (lambda z: z.softmax(1)[:, 1], TAGS),
+    "clamped sigmoid": (lambda z: z.sigmoid().clamp(1e-4, 1 - 1e-4), TAGS),
+    "scores under attention": (lambda z: z.softmax(1) * z, Task()),
+    "gated scores": (lambda z: z.sigmoid() * z, Task()),
+    "bounded logits": (lambda z: 10 * z.sigmoid() - 5, Task()),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_probabilities_are_told_from_logits_whatever_comes_last(name):
+    ending, task = ENDINGS[name]
+    assert task_of(classifier(Apply(lambda _, z: ending(z))), torch.randn(5, 1, 2, 2)) == task
+
+
+def info_of(**attributes):
+    model = nn.Identity()
+    vars(model).update(attributes)
+    return ModelInfo.of(model)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {1: "cat", 0: "dog"},
+        {"1": "cat", "0": "dog"},
+        {"cat": 1, "dog": 0},
+        {"cat": np.int64(1), "dog": np.int64(0)},
+        np.array(["dog", "cat"]),
+    ],
+)
+def test_class_names_come_in_the_order_of_the_outputs(given):
+    names = info_of(class_names=given).class_names
+    assert names == ("dog", "cat") and type(names[0]) is str
+
+
+def test_folders_named_by_numbers_keep_their_indices():
+    assert info_of(class_names={"0": 2, "1": 0, "2": 1}).class_names == ("1", "2", "0")
+
+
+@pytest.mark.parametrize("given", [{"cat", "dog"}, "cat,dog", {1: "cat", 2: "dog"}])
+def test_class_names_without_an_order_are_not_guessed(given):
+    with pytest.warns(UserWarning, match="which output has which name"):
+        assert info_of(class_names=given).class_names is None
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"input_size": 8, "mean": 0.5, "std": 0.25},
+        {"input_size": (8, 8), "mean": np.full(3, 0.5), "std": torch.full((3,), 0.25)},
+        {"input_size": [3, 8, 8], "mean": np.float32(0.5), "std": [0.25] * 3},
+    ],
+)
+def test_preprocessing_takes_the_forms_that_timm_does(given):
+    assert info_of(preprocessing=given).preprocessing == Preprocessing((3, 8, 8), (0.5,) * 3, (0.25,) * 3)
