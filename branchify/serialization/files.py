@@ -15,6 +15,7 @@ from branchify._utils.checks import check_path
 from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.info import note_libraries
+from branchify.serialization.checksum import checksum_entry, warn_if_changed
 from branchify.serialization.header import OtherFormat, library_changes, read_header, write_header
 from branchify.serialization.limits import TooLarge
 from branchify.serialization.modules import Reader, Writer
@@ -39,7 +40,8 @@ def to_bytes(
         metadata = write_header(writer.module(unwrap(model)))
     except TooLarge as error:
         raise BranchifyError(f"The model {error}. Save its state_dict, or its members one by one.") from None
-    return serialise((tensors or {}) | writer.tensors, (notes or {}) | metadata)
+    stored = (tensors or {}) | writer.tensors
+    return serialise(stored, (notes or {}) | metadata | checksum_entry(stored))
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
@@ -59,7 +61,9 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
             header = read_header(file, metadata)
             # Copied, so that the model does not change when the file does.
             reader = Reader(lambda key: opened.get_tensor(key).clone(), source)
-            return note_libraries(reader.module(header.model), header.libraries)
+            loaded = note_libraries(reader.module(header.model), header.libraries)
+        warn_if_changed(file, opened)
+    return loaded
 
 
 def _open(file: Path) -> Any:
@@ -84,7 +88,7 @@ def _explained(file: Path, metadata: dict[str, str], source: nn.Module | None) -
     except NeedsSource as missing:
         which = "the model" if source is None else "the very model"
         raise BranchifyError(
-            f"{file} needs {missing}, which is not among the layers of torch, timm and torchvision that "
+            f"{file} needs {missing}, which is neither data nor a layer of torch, timm or torchvision that "
             f"branchify knows. Pass {which} it was made from: branchify.load(path, model=source), or "
             "--model package.module:factory in a command."
             f"{library_changes(metadata)}"

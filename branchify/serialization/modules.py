@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from branchify._utils.introspect import hook_tables
+from branchify._utils.closures import rebound
+from branchify._utils.introspect import hook_tables, own_tensors
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
+from branchify.nn.info import plain_attribute
 from branchify.nn.layers import Scope
 from branchify.nn.predictor import Predictor
 from branchify.nn.stack import Stack
@@ -51,7 +54,10 @@ class Writer:
             try:
                 record["attributes"][name] = encode(state[name])
             except NotData:
-                record["from_source"].append(name)
+                if (plain := plain_attribute(module, name)) is None:
+                    record["from_source"].append(name)
+                else:
+                    record["attributes"][name] = encode(plain)
         for kind, held in (
             ("parameters", module._parameters),
             ("buffers", module._buffers),
@@ -122,6 +128,7 @@ class Reader:
         self._parameters: dict[str, nn.Parameter] = {}
         self._sizes: dict[nn.Module, int] = {}
         self._whole_models: set[str] = set()
+        self._borrowed: list[tuple[nn.Module, str]] = []  # attributes that may still hold the source's layers
 
     def module(self, record: Record, path: str = "", source_path: str = "") -> nn.Module:
         if "same_as" in record:
@@ -130,6 +137,7 @@ class Reader:
         self._whole_models.update(_join(path, inner) for inner in _wrapped_models(kind, record))
         # A trunk, a branch and a wrapped model each hold their layers under the source's own paths.
         source_path = "" if kind is Subnet or path in self._whole_models else source_path
+        borrowed_earlier = len(self._borrowed)
         module = kind.__new__(kind)
         nn.Module.__init__(module)
         self._add_tensors(module, record)
@@ -141,6 +149,9 @@ class Reader:
         state = self._attributes(kind, record, path)
         state |= {name: self._from_source(source_path, name) for name in record.get("from_source", ())}
         vars(module).update(state)
+        self._borrowed += [(module, name) for name in record.get("from_source", ())]
+        if not source_path:
+            self._rebind(module, borrowed_earlier)
         if isinstance(module, Subnet):
             check_programs(module)
         # torch's layers fill in attributes that an older version did not have here, as for a pickle.
@@ -176,6 +187,23 @@ class Reader:
         if path not in self._source or name in _INTERNALS or name not in vars(self._source[path]):
             raise NeedsSource(_join(path, name))
         return vars(self._source[path])[name]
+
+    def _rebind(self, root: nn.Module, first: int) -> None:
+        """A replaced forward, or a plain list of layers, would otherwise run with the source's weights."""
+        borrowed, self._borrowed = self._borrowed[first:], self._borrowed[:first]
+        twins = self._twins(root) if borrowed else {}
+        for module, name in borrowed:
+            vars(module)[name] = pytree.tree_map(lambda value: rebound(value, twins), vars(module)[name])
+
+    def _twins(self, root: nn.Module) -> dict[int, object]:
+        """The loaded module or tensor that stands for each one of the source, by the latter's id."""
+        twins: dict[int, object] = {}
+        for path, module in root.named_modules(remove_duplicate=False):
+            if type(original := self._source.get(path)) is type(module) and original is not None:
+                loaded = dict(own_tensors(module))
+                twins[id(original)] = module
+                twins |= {id(old): loaded[name] for name, old in own_tensors(original) if name in loaded}
+        return twins
 
 
 def _wrapped_models(kind: type[nn.Module], record: Record) -> list[str]:

@@ -18,6 +18,7 @@ from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import check_count, check_path
 from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError
+from branchify.serialization.checksum import checksum_entry
 from branchify.stacking.reading import FORMAT_VERSION, SNAPSHOT_NOTE
 
 _FLOOR = 0.01  # of the highest rate
@@ -136,7 +137,7 @@ class Collector:
             if isinstance(tensor, Tensor)
         }
         self._folder.mkdir(parents=True, exist_ok=True)
-        content = serialise(tensors, {SNAPSHOT_NOTE: json.dumps(note)})
+        content = serialise(tensors, {SNAPSHOT_NOTE: json.dumps(note)} | checksum_entry(tensors))
         write_atomically(self._folder / PATTERN.replace("*", f"{step:07}-{kind}"), content)
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from branchify.errors import BranchifyError, summarise
+from branchify.serialization.checksum import warn_if_changed
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.unpickle import unpickle
 
@@ -34,7 +35,7 @@ def read(path: Path, verify: bool = True) -> Contents:
     """The tensors may be mapped from the file: copy what you keep. `verify` reads every byte of it."""
     try:
         if path.suffix.lower() == ".safetensors":
-            return _read_safetensors(path)
+            return _read_safetensors(path, verify)
         if verify and zipfile.is_zipfile(path):
             _verify_checksums(path)
         return _read_pickle(path)
@@ -65,7 +66,7 @@ def _verify_checksums(path: Path) -> None:
                 ) from error
 
 
-def _read_safetensors(path: Path) -> Contents:
+def _read_safetensors(path: Path, verify: bool) -> Contents:
     with safe_open(path, framework="pt") as file:
         note = json.loads((file.metadata() or {}).get(SNAPSHOT_NOTE, "{}"))
         if (version := note.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
@@ -73,6 +74,8 @@ def _read_safetensors(path: Path) -> Contents:
                 f"{path} has format version {version!r}, and this branchify reads version {FORMAT_VERSION}. "
                 "Update your clone of branchify and install it again."
             )
+        if verify:
+            warn_if_changed(path, file)
         return Contents({key: file.get_tensor(key) for key in file.offset_keys()}, _losses(note))
 
 

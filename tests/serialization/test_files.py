@@ -1,8 +1,10 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import MethodType
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -221,3 +223,63 @@ def test_the_source_supplies_what_its_forward_reaches_through_helpers(images, pa
     assert type(found) is Answer
     torch.testing.assert_close(found, ensemble(images), rtol=0, atol=0)
     assert set(called_by(Indirect)) == {Answer, squash, squash_each}
+
+
+def with_a_bound_forward(layer):
+    layer.forward = MethodType(lambda self, x: nn.Conv2d.forward(self, x).tanh(), layer)
+
+
+def with_a_closure(layer):
+    plain = layer.forward
+    layer.forward = lambda x: plain(x).tanh()
+
+
+@pytest.mark.parametrize("replace_forward", [with_a_bound_forward, with_a_closure])
+@pytest.mark.parametrize("branched", [False, True])
+def test_a_replaced_forward_runs_with_the_files_weights(replace_forward, branched, images, path):
+    def make():
+        middle = nn.Conv2d(48, 48, 1)
+        replace_forward(middle)
+        return small_net(middle).eval()
+
+    model = branchify.transform(make(), input_size=SMALL, tolerance=0.2) if branched else make()
+    branchify.save(model, path)
+    torch.testing.assert_close(branchify.load(path, model=make())(images), model(images), rtol=0, atol=0)
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 1)
+        self.steps = {"first": [self.conv]}
+
+    def forward(self, x):
+        return self.steps["first"][0](x)
+
+
+def test_layers_in_plain_containers_have_the_files_weights(images, path):
+    model, source = Listed(), Listed()
+    branchify.save(model, path)
+    torch.testing.assert_close(branchify.load(path, model=source)(images), model(images), rtol=0, atol=0)
+    assert source.steps["first"][0] is source.conv
+
+
+def test_names_and_preprocessing_that_are_arrays_need_no_source(ensemble, path):
+    ensemble.class_names = np.array(list("abcdefghij"))
+    ensemble.preprocessing = {"input_size": SMALL, "mean": np.full(3, 0.5), "std": torch.ones(3)}
+    branchify.save(ensemble, path)
+    loaded = branchify.load(path)
+    assert loaded.class_names == list("abcdefghij")
+    assert (loaded.preprocessing["mean"], loaded.preprocessing["std"]) == ((0.5,) * 3, (1.0,) * 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_flipped_bit_is_reported(dtype, ensemble, path, recwarn):
+    branchify.save(ensemble.to(dtype), path)
+    branchify.load(path)
+    assert not recwarn.list
+    content = bytearray(path.read_bytes())
+    content[-100] ^= 1
+    path.write_bytes(content)
+    with pytest.warns(UserWarning, match="do not match their checksum"):
+        branchify.load(path)

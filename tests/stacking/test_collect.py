@@ -162,3 +162,14 @@ def test_the_snapshot_benchmark_at_toy_size(tmp_path, monkeypatch):
     rows = {row["arm"]: row for row in record.read(tmp_path / "rows.json")}
     assert [rows[f"{position}, equal"]["cost"] for position in snapshots.POSITIONS] == [2, 4, 1]
     assert rows["min, by size"]["accuracy_by_tau"]["1"][0] == rows["min, last"]["accuracy"]
+
+
+def test_a_damaged_snapshot_is_reported(tmp_path):
+    model = net()
+    run_steps(model, stacking.Collector(model, tmp_path, 2), [1, 2])
+    (file,) = tmp_path.glob("*.safetensors")
+    content = bytearray(file.read_bytes())
+    content[-4] ^= 1
+    file.write_bytes(content)
+    with pytest.warns(UserWarning, match=f"{file.name} do not match their checksum"):
+        stacking.stack(net(), tmp_path)
