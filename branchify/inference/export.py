@@ -32,9 +32,10 @@ from branchify.inference.optimized import unoptimized
 from branchify.inference.staged import exits_early
 from branchify.nn.batches import Batches
 from branchify.nn.info import ModelInfo
+from branchify.serialization.onnx_files import INFO_KEY
 
-INFO_KEY = "branchify.info"
 INT8_KEY = "int8"
+_CLIENT_KEYS = ("class_names", "preprocessing", "pixel_range", "task")
 
 
 def export(
@@ -109,7 +110,7 @@ def metadata_of(model: nn.Module, size: InputSize) -> dict[str, str]:
     info = ModelInfo.of(model)
     preprocessing = info.preprocessing and replace(info.preprocessing, input_size=size)
     record = info.with_changes(input_size=size, preprocessing=preprocessing).to_dict()
-    entries = {name: record[name] for name in ("class_names", "preprocessing", "task") if name in record}
+    entries = {name: record[name] for name in _CLIENT_KEYS if name in record}
     return {name: json.dumps(value, default=str) for name, value in (entries | {INFO_KEY: record}).items()}
 
 

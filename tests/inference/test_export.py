@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import branchify
 from branchify import BranchifyError
+from branchify.nn.info import ModelInfo
+from branchify.nn.preprocessing import Preprocessing
 from branchify.nn.stack import Stack
 from tests.support import SMALL, Apply, conv_block, randomise_scales, small_net
 
@@ -32,6 +34,13 @@ def test_onnx_runs_at_any_batch_size_with_members_and_class_names(ensemble, tmp_
     ]
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == ensemble.class_names
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+
+
+def test_a_client_finds_the_range_of_16_bit_files_in_the_metadata(tmp_path):
+    preprocessing = Preprocessing(SMALL, (0.5,) * 3, (0.5,) * 3, pixel_range=(100, 4095))
+    branchify.export(ModelInfo(preprocessing=preprocessing).attach_to(small_net()), tmp_path / "m.onnx")
+    metadata = onnxruntime.InferenceSession(tmp_path / "m.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["pixel_range"]) == [100, 4095]
 
 
 def test_a_stack_in_onnx(images, tmp_path):
