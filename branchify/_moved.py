@@ -73,10 +73,13 @@ MODULES = {
 # Classes and functions that were renamed, or that left their module.
 NAMES = {
     "cost.report.Comparison": "cost.report.CostPair",
+    "cost.speed.Task": "bench.workloads.Workload",
     "models.paper.DenseLayer": "nn.paper_blocks.DenseLayer",
     "models.paper.PreActBlock": "nn.paper_blocks.PreActBlock",
     "rehearsal.rehearse": "_utils.dry_run.dry_run",
     "rewrite.build.Builder": "rewrite.build.builder.Builder",
+    "rewrite.decide.Decision": "rewrite.solve.decide.SolvedPlan",
+    "rewrite.rules.registry.Rule": "rewrite.analyse.rules.registry.ChannelRule",
     "rewrite.solve.solve_paper": "rewrite.solve.solver.solve_paper",
     "rewrite.solve.solve_parity": "rewrite.solve.solver.solve_parity",
     "rewrite.trace.Trace": "rewrite.trace.graphs.Trace",

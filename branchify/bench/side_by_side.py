@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import first_weight
 from branchify._utils.timing import Spread, ratio, take_turns
-from branchify.bench.workloads import Task, inference, peak_bytes, random_images, settled, training_step
+from branchify.bench.workloads import Workload, inference, peak_bytes, random_images, settled, training_step
 from branchify.inference.accelerate import Engine
 from branchify.inference.optimize import optimize
 
@@ -53,7 +53,7 @@ def measure(
     models = {name: settled(model, size) for name, model in models.items()}
     device = first_weight(models["ensemble"]).device
 
-    def peaks(tasks: Mapping[str, Task]) -> dict[str, int]:
+    def peaks(tasks: Mapping[str, Workload]) -> dict[str, int]:
         return {name: peak_bytes(task, device) for name, task in tasks.items()}
 
     example = random_images(models["ensemble"], batch, size)

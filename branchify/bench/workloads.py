@@ -17,7 +17,7 @@ from branchify.nn.norms import refresh_norms
 from branchify.nn.outputs import main_output, with_batch_axis
 from branchify.nn.task import CLASS_AXIS
 
-Task = Callable[[], object]
+Workload = Callable[[], object]
 
 
 def throughput_batch(device: torch.device) -> int:
@@ -40,11 +40,11 @@ def settled(model: nn.Module, size: InputSize) -> nn.Module:
     return model
 
 
-def inference(model: Callable[[Tensor], object], images: Tensor) -> Task:
+def inference(model: Callable[[Tensor], object], images: Tensor) -> Workload:
     return torch.inference_mode()(lambda: model(images))
 
 
-def training_step(model: nn.Module, images: Tensor) -> Task:
+def training_step(model: nn.Module, images: Tensor) -> Workload:
     """Forward, loss, backward and an SGD step on a copy. Half precision is autocast over float32 weights."""
     dtype, model = images.dtype, private_copy(model).float().requires_grad_()
     images = _laid_out_as_in_training(model.eval(), images.float())
@@ -82,7 +82,7 @@ def _laid_out_as_in_training(model: nn.Module, images: Tensor) -> Tensor:
     return laid_out
 
 
-def peak_bytes(task: Task, device: torch.device) -> int:
+def peak_bytes(task: Workload, device: torch.device) -> int:
     """The most tensor memory that one call holds at once, beyond what was held before it."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

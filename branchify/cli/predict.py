@@ -12,7 +12,7 @@ import typer
 from branchify.cli.model_files import own_layers, refuse_checkpoints
 from branchify.cli.parsing import RUN_HELP, TASK_HELP
 from branchify.cli.status import CHECK_FAILED
-from branchify.evaluation.prediction.job import Job
+from branchify.evaluation.prediction.job import PredictionJob
 from branchify.evaluation.prediction.predict import predict as write_predictions
 from branchify.evaluation.prediction.results import Summary
 from branchify.evaluation.prediction.tables import as_json, write_csv
@@ -41,7 +41,7 @@ def predict(
     with redirect_stdout(sys.stderr):
         source = own_layers(model)
     if out is None:
-        summary = _print_predictions(Job(run, paths, top_k, batch_size, source, task), wants_json)
+        summary = _print_predictions(PredictionJob(run, paths, top_k, batch_size, source, task), wants_json)
     else:
         summary = write_predictions(
             run, *paths, out=out, top_k=top_k, batch_size=batch_size, model=source, task=task
@@ -53,7 +53,7 @@ def predict(
         raise typer.Exit(CHECK_FAILED)
 
 
-def _print_predictions(job: Job, wants_json: bool) -> Summary:
+def _print_predictions(job: PredictionJob, wants_json: bool) -> Summary:
     rows = job.rows(None, show_progress=not sys.stdout.isatty())
     if wants_json:
         print('{"predictions": [', end="")

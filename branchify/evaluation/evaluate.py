@@ -17,18 +17,18 @@ from branchify.evaluation.examination import Examination
 from branchify.evaluation.prediction.sources import Sources
 from branchify.evaluation.report.page import write_report
 from branchify.evaluation.scoring import DEFAULT_RISK, Evaluation
-from branchify.evaluation.trained import Run, Trained
+from branchify.evaluation.trained import RunOrModel, Trained
 from branchify.nn.task import TaskKind
 
 
 def evaluate(
-    run: Run,
+    run: RunOrModel,
     data: str | os.PathLike[str],
     *,
     split: Literal["train", "val", "test"] | None = None,
     batch_size: int = 64,
     model: nn.Module | None = None,
-    against: Run | None = None,
+    against: RunOrModel | None = None,
     novel: str | os.PathLike[str] | None = None,
     risk: float | None = None,
     report: str | os.PathLike[str] | None = None,

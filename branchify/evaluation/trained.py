@@ -23,13 +23,13 @@ from branchify.nn.task import Task, TaskKind
 from branchify.serialization.onnx_files import OnnxModel
 from branchify.serialization.opening import open_model
 
-Run = str | os.PathLike[str] | nn.Module
+RunOrModel = str | os.PathLike[str] | nn.Module
 
 
 class Trained:
     """Making one runs the model once, so that what is wrong with it shows before any image is read."""
 
-    def __init__(self, run: Run, source: nn.Module | None, task: TaskKind | None = None) -> None:
+    def __init__(self, run: RunOrModel, source: nn.Module | None, task: TaskKind | None = None) -> None:
         self.title = type(run).__name__ if isinstance(run, nn.Module) else os.fspath(check_path(run))
         self.network = _ready(run, source)
         self.info = ModelInfo.of(self.network)
@@ -103,7 +103,7 @@ class Trained:
         self.knows_its_task = True
 
 
-def _ready(run: Run, source: nn.Module | None) -> nn.Module:
+def _ready(run: RunOrModel, source: nn.Module | None) -> nn.Module:
     if not isinstance(run, nn.Module):
         return open_model(run, source).to("cuda" if torch.cuda.is_available() else "cpu").float()
     module = unwrap(run)
@@ -116,7 +116,7 @@ def _task(network: nn.Module, inputs: Tensor) -> Task:
     return task_of(network.model if isinstance(network, Predictor) else network, inputs)
 
 
-def preprocessing_of(network: nn.Module, run: Run) -> Preprocessing:
+def preprocessing_of(network: nn.Module, run: RunOrModel) -> Preprocessing:
     info, name = ModelInfo.of(network), "The model" if isinstance(run, nn.Module) else os.fspath(run)
     advice = (
         "Set model.preprocessing to the arguments of timm.data.create_transform, with input_size, mean and "

@@ -14,7 +14,7 @@ from branchify.inference.interface import Tensors
 from branchify.nn.early_exit import EarlyExit, run_stages
 from branchify.nn.predictor import Decision, Predictor
 
-Stage = tuple[nn.Module, Tensors]  # with an example of its inputs
+ExitStage = tuple[nn.Module, Tensors]  # with an example of its inputs
 
 
 def exits_early(model: nn.Module) -> bool:
@@ -32,12 +32,12 @@ class Deciding(nn.Module):
         return self.predictor.decide(self.predictor.logits_from(outputs))
 
 
-def stages_of(model: nn.Module, example: Tensor) -> tuple[list[Stage], Stage | None]:
+def stages_of(model: nn.Module, example: Tensor) -> tuple[list[ExitStage], ExitStage | None]:
     """A stage for each branch, and the decisions after them if the model is a predictor."""
     own = private_copy(model).eval()
     network = own.model if isinstance(own, Predictor) else own
     assert isinstance(network, EarlyExit)
-    stages: list[Stage] = []
+    stages: list[ExitStage] = []
     inputs: Tensors = (example,)
     with ordinary_modes(first_weight(network).device):
         for stage in network.stages():

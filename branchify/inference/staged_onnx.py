@@ -12,7 +12,7 @@ from branchify.inference.capture import capture
 from branchify.inference.checking import TOLERANCES, Reference
 from branchify.inference.onnx_engines import OnnxRuntime
 from branchify.inference.onnx_graph import to_onnx
-from branchify.inference.staged import Stage, stages_of
+from branchify.inference.staged import ExitStage, stages_of
 
 
 def staged_onnx(
@@ -34,7 +34,7 @@ def staged_onnx(
     return whole
 
 
-def _converted(stage: Stage, prefix: str) -> ModelProto:
+def _converted(stage: ExitStage, prefix: str) -> ModelProto:
     """Each stage is checked alone, since the inputs that check the whole file may never reach it."""
     reference, program = Reference(*stage), capture(*stage)
     reference.cover(program)

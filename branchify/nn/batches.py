@@ -22,7 +22,8 @@ def inputs_of(batch: Any) -> Tensor:
 
 
 def labels_of(batch: Any) -> Tensor:
-    return torch.atleast_1d(_part(batch, 1, _LABEL_KEYS).cpu())  # squeeze() leaves no axis to a batch of one
+    labels = _part(batch, 1, _LABEL_KEYS).cpu()
+    return labels if labels.ndim else labels[None]  # squeeze() leaves no axis to a batch of one
 
 
 def _part(batch: Any, position: int, keys: tuple[str, ...]) -> Tensor:

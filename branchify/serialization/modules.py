@@ -199,7 +199,8 @@ class Reader:
         """The loaded module or tensor that stands for each one of the source, by the latter's id."""
         twins: dict[int, object] = {}
         for path, module in root.named_modules(remove_duplicate=False):
-            if type(original := self._source.get(path)) is type(module) and original is not None:
+            original = self._source.get(path)
+            if original is not None and type(original) is type(module):
                 loaded = dict(own_tensors(module))
                 twins[id(original)] = module
                 twins |= {id(old): loaded[name] for name, old in own_tensors(original) if name in loaded}

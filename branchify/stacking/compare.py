@@ -21,7 +21,7 @@ from branchify.stacking.matching import slots
 from branchify.stacking.outputs import halved, in_parts, run_checked, task_on
 from branchify.stacking.predicting import predictions
 from branchify.stacking.reading import common_loss, have_losses
-from branchify.stacking.scores import Scores, Tally
+from branchify.stacking.scores import RunningScores, Scores
 from branchify.stacking.weighting import RULE_BY_LABEL, normalised, pruned, weights
 
 LOSSES = ("recorded", "training", "validation")
@@ -95,10 +95,10 @@ def compare(
 def score_as_compared(model: nn.Module, task: Task, val: Batches, test: Batches | None) -> Scores:
     """Of any model, on the samples that `compare` scores its candidates on."""
     if test is not None:
-        return Tally(task, predictions(model, test, task)).scores()
+        return RunningScores(task, predictions(model, test, task)).scores()
     predicted, labels = (torch.cat(parts) for parts in zip(*predictions(model, val, task), strict=True))
     is_scored = ~_every_second(labels)
-    return Tally(task, [(predicted[is_scored], labels[is_scored])]).scores()
+    return RunningScores(task, [(predicted[is_scored], labels[is_scored])]).scores()
 
 
 class _Trial:
@@ -113,7 +113,7 @@ class _Trial:
             self.is_fit = _every_second(self.fit.labels)
             self.fit, self.scored = halved(self.fit, self.is_fit)
         self.members_on_fit, self.members_on_scored = (
-            [Tally(task, in_parts(outputs, alone)).scores() for alone in torch.eye(len(files))]
+            [RunningScores(task, in_parts(outputs, alone)).scores() for alone in torch.eye(len(files))]
             for outputs in (self.fit, self.scored)
         )
 
@@ -124,7 +124,7 @@ class _Trial:
         ]
 
     def mixed(self, name: str, shares: Tensor) -> Candidate:
-        scores = Tally(self.task, in_parts(self.scored, shares)).scores()
+        scores = RunningScores(self.task, in_parts(self.scored, shares)).scores()
         return Candidate(**vars(scores), name=name, weights=tuple(shares.tolist()), averaged=False)
 
     def averaged(self, rule: str, shares: Tensor, refresh: Batches | None) -> Candidate:
@@ -158,13 +158,13 @@ class _Trial:
         return Candidate(**vars(scores), name="average-greedy", weights=shares, averaged=True)
 
     def _score_on(self, model: nn.Module, data: Batches) -> Scores:
-        return Tally(self.task, predictions(model, data, self.task)).scores()
+        return RunningScores(self.task, predictions(model, data, self.task)).scores()
 
     def _score_model(self, model: nn.Module) -> tuple[Scores, Scores]:
         """On the samples that are fitted on, and on those that are scored."""
         if self.test is not None:
             return self._score_on(model, self.val), self._score_on(model, self.test)
-        on_fit, on_scored, remaining = Tally(self.task), Tally(self.task), self.is_fit
+        on_fit, on_scored, remaining = RunningScores(self.task), RunningScores(self.task), self.is_fit
         for predicted, labels in predictions(model, self.val, self.task):
             is_fit, remaining = remaining[: len(labels)], remaining[len(labels) :]
             on_fit.add(predicted[is_fit], labels[is_fit])

@@ -21,7 +21,7 @@ from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.fitting import MixedLoss, MixedNLL, MixedSquaredError
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
 from branchify.stacking.predicting import predictions
-from branchify.stacking.scores import Tally, label_terms
+from branchify.stacking.scores import RunningScores, label_terms
 from branchify.stacking.tasks import task_shown
 from branchify.stacking.weighting import Numbers, normalised
 from branchify.stacking.weighting import weights as weights_by_rule
@@ -49,7 +49,7 @@ class Outputs:
 
     def losses(self) -> Tensor:
         """Each checkpoint's mean NLL, or for numbers its mean squared error."""
-        members = (Tally(self.task, in_parts(self, alone)) for alone in torch.eye(len(self.paths)))
+        members = (RunningScores(self.task, in_parts(self, alone)) for alone in torch.eye(len(self.paths)))
         return torch.tensor([tally.scores().loss for tally in members], dtype=torch.float64)
 
     def probs(self, weights: Numbers) -> Tensor:

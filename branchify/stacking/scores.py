@@ -52,7 +52,7 @@ def label_terms(predicted: Tensor, labels: Tensor, task: Task) -> Tensor:
     return terms[labelled].double()
 
 
-class Tally:
+class RunningScores:
     """Takes what `predictions` gives."""
 
     def __init__(self, task: Task, parts: Iterable[tuple[Tensor, Tensor]] = ()) -> None:

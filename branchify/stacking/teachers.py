@@ -35,7 +35,7 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Teacher:
+class TeachingCheckpoint:
     checkpoints: Checkpoints
     file: Path
     share: float
@@ -65,7 +65,7 @@ class Teachers:
         for own, file in firsts.items():
             self._require_alike(own.model, self.tasks[own], str(file))
 
-    def _matched(self, files: list[Path], weights: Numbers | None) -> list[Teacher]:
+    def _matched(self, files: list[Path], weights: Numbers | None) -> list[TeachingCheckpoint]:
         if len(self.architectures) == 1:
             shares = shares_of(self.architectures[0], files, weights)
         else:
@@ -75,7 +75,7 @@ class Teachers:
             shares = {file: value for file, value in zip(files, values, strict=True) if value}
         owners = {file: self._architecture_of(file) for file in shares}
         return [
-            Teacher(own, checkpoint.path, shares[checkpoint.path])
+            TeachingCheckpoint(own, checkpoint.path, shares[checkpoint.path])
             for own in self.architectures
             for checkpoint in own.distinct(file for file in shares if owners[file] is own)
         ]
@@ -135,7 +135,7 @@ class Teachers:
         return lessons
 
     def _mixed(
-        self, so_far: list[Tensor], answers: list[Tensor], weights: Tensor, member: Teacher
+        self, so_far: list[Tensor], answers: list[Tensor], weights: Tensor, member: TeachingCheckpoint
     ) -> list[Tensor]:
         main, *others = map(torch.stack, _paired(so_far, answers, str(member.file)))
         return [mix(main, weights, self.task.kind), *(mix(other, weights, "regression") for other in others)]

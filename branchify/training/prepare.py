@@ -36,7 +36,7 @@ from branchify.training.snapshots import plan_cycles
 from branchify.training.source import Source, open_source
 from branchify.training.units import Units, can_hold_units
 
-Settings = Mapping[str, Any]
+StoredOptions = Mapping[str, Any]
 _FEWEST_TO_FIT = 100  # images
 _RECORDED_AS_GIVEN = ("label_columns", "mean", "std", "crop_pct", "ema", "key", "class_order")
 
@@ -46,7 +46,7 @@ class Prepared:
     source: Source
     course: Course
     branching: Branching
-    settings: Settings  # what run.json records, and a resumed run must share
+    settings: StoredOptions  # what run.json records, and a resumed run must share
 
 
 def prepare(options: TrainingOptions, folder: RunFolder) -> Prepared:
@@ -78,7 +78,7 @@ def _plan_course(
     source: Source,
     size: InputSize,
     folder: RunFolder,
-    earlier: Settings | None,
+    earlier: StoredOptions | None,
 ) -> Course:
     samples, classes = dataset.splits["train"], dataset.classes
     task = task_for(source.model, dataset, size)
@@ -115,7 +115,7 @@ def _plan_course(
 
 
 def _choose_branching(
-    options: TrainingOptions, source: Source, course: Course, earlier: Settings | None
+    options: TrainingOptions, source: Source, course: Course, earlier: StoredOptions | None
 ) -> Branching:
     if isinstance(source.model, Ensemble):
         return _branching_of(source.model, options)
@@ -149,7 +149,7 @@ def _branching_of(ensemble: Ensemble, options: TrainingOptions) -> Branching:
     return branching
 
 
-def _settings(options: TrainingOptions, source: Source, course: Course) -> Settings:
+def _settings(options: TrainingOptions, source: Source, course: Course) -> StoredOptions:
     checkpoint = source.file if options.checkpoint else None
     return {
         "model": options.model if isinstance(options.model, str) else type(source.model).__name__,

@@ -26,7 +26,7 @@ from branchify.training.run_folder import PLAIN, RunFolder
 
 
 @dataclass
-class Job:
+class TrainingJob:
     """One network of the run, in a folder of its own."""
 
     folder: RunFolder
@@ -64,14 +64,16 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
     )
 
 
-def _make_jobs(options: TrainingOptions, prepared: Prepared, device: torch.device) -> list[Job]:
+def _make_jobs(options: TrainingOptions, prepared: Prepared, device: torch.device) -> list[TrainingJob]:
     source, branching = prepared.source, prepared.branching
-    jobs = [Job(RunFolder(options.out), branching)]
+    jobs = [TrainingJob(RunFolder(options.out), branching)]
     if options.compare:
         # One plain branch is the source with every benefit that the ensemble has, such as rescaled weights.
         init = "inherit" if source.is_trained and branching.init == "fresh" else branching.init
         jobs.append(
-            Job(RunFolder(options.out / PLAIN), replace(branching, groups=(1,), init=init, head="mean"))
+            TrainingJob(
+                RunFolder(options.out / PLAIN), replace(branching, groups=(1,), init=init, head="mean")
+            )
         )
     if new := [job for job in jobs if not (options.resume and job.folder.checkpoint_file.exists())]:
         model = with_fitted_outputs(source, prepared.course, device)
@@ -80,7 +82,7 @@ def _make_jobs(options: TrainingOptions, prepared: Prepared, device: torch.devic
     return jobs
 
 
-def _train(job: Job, options: TrainingOptions, prepared: Prepared, fabric: Fabric) -> Evaluation:
+def _train(job: TrainingJob, options: TrainingOptions, prepared: Prepared, fabric: Fabric) -> Evaluation:
     folder, own_layers = job.folder, prepared.source.own_layers
     precision = fabric.strategy.precision.precision
     settings = {**prepared.settings, **asdict(job.branching), "precision": precision}

@@ -9,15 +9,15 @@ from torch import Tensor
 from branchify import metrics
 from branchify.evaluation.observing import Answer
 from branchify.evaluation.prediction.masks import Masks
-from branchify.evaluation.prediction.results import Numbers
+from branchify.evaluation.prediction.results import Estimate
 from branchify.evaluation.trained import Trained
 
 Fields = dict[str, Any]  # of a `Prediction`
-Sizes = Sequence[tuple[int, int]]
+ImageSizes = Sequence[tuple[int, int]]
 
 
 class Interpreter(Protocol):
-    def __call__(self, answer: Answer, sizes: Sizes, /) -> Iterable[Fields]:
+    def __call__(self, answer: Answer, sizes: ImageSizes, /) -> Iterable[Fields]:
         """For each image of a batch. `sizes` are the images' own."""
 
 
@@ -55,7 +55,7 @@ class _Ranking:
 
 
 class _Classes(_Ranking):
-    def __call__(self, answer: Answer, _: Sizes, /) -> list[Fields]:
+    def __call__(self, answer: Answer, _: ImageSizes, /) -> list[Fields]:
         logits = answer.as_classes().logits if answer.logits.shape[1] == 1 else answer.logits
         probs = logits.softmax(1)
         return _by_image(
@@ -66,12 +66,12 @@ class _Classes(_Ranking):
 
 
 class _ClassesFromSigmoids(_Classes):
-    def __call__(self, answer: Answer, sizes: Sizes, /) -> list[Fields]:
+    def __call__(self, answer: Answer, sizes: ImageSizes, /) -> list[Fields]:
         return super().__call__(answer.as_classes(), sizes)
 
 
 class _Decisions(_Ranking):
-    def __call__(self, answer: Answer, _: Sizes) -> list[Fields]:
+    def __call__(self, answer: Answer, _: ImageSizes) -> list[Fields]:
         decision = answer.decision
         assert decision is not None
         return _by_image(
@@ -85,7 +85,7 @@ class _Decisions(_Ranking):
 
 
 class _Tags(_Ranking):
-    def __call__(self, answer: Answer, _: Sizes) -> list[Fields]:
+    def __call__(self, answer: Answer, _: ImageSizes) -> list[Fields]:
         probs = answer.logits.sigmoid()
         return _by_image(
             prediction=self.chosen(probs, answer.logits > 0),
@@ -99,13 +99,13 @@ class _Tags(_Ranking):
 class _Numbers:
     names: Sequence[str]
 
-    def __call__(self, answer: Answer, _: Sizes) -> list[Fields]:
+    def __call__(self, answer: Answer, _: ImageSizes) -> list[Fields]:
         columns = {"prediction": self._named(answer.logits)}
         if len(answer.members) > 1:
             columns["spread"] = self._named(metrics.spread(answer.members))
         return _by_image(**columns)
 
-    def _named(self, values: Tensor) -> list[Numbers]:
+    def _named(self, values: Tensor) -> list[Estimate]:
         rows = values.tolist()
         return [row[0] if len(row) == 1 else dict(zip(self.names, row, strict=True)) for row in rows]
 

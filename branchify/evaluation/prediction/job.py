@@ -17,21 +17,21 @@ from branchify.evaluation.prediction.interpreters import interpreter_for
 from branchify.evaluation.prediction.mask_files import MaskFiles
 from branchify.evaluation.prediction.masks import Masks
 from branchify.evaluation.prediction.results import Prediction, Summary
-from branchify.evaluation.prediction.sources import Input, Source, Sources, no_images
+from branchify.evaluation.prediction.sources import Input, NamedImage, Sources, no_images
 from branchify.evaluation.prediction.tables import Row
-from branchify.evaluation.trained import Run, Trained
+from branchify.evaluation.trained import RunOrModel, Trained
 from branchify.nn.task import TaskKind
 
 _BATCH, _BATCH_OF_MASKS = 32, 4
 _MOST_WARNINGS = 10
 
 
-class Job:
+class PredictionJob:
     """Making one checks the arguments, the paths and the model. No image is read until it is iterated."""
 
     def __init__(
         self,
-        run: Run,
+        run: RunOrModel,
         inputs: Sequence[Input | Iterable[Input]],
         top_k: int,
         batch_size: int | None,
@@ -73,7 +73,7 @@ class Job:
                 row["prediction"], row["uncertainty"] = map(str, paths)
             yield row
 
-    def _results(self) -> Iterator[tuple[Source, Prediction]]:
+    def _results(self) -> Iterator[tuple[NamedImage, Prediction]]:
         for batch in ImageReader(self.trained.preprocessing).batches(self.sources, self.batch_size):
             predicted = self._predict([image for image in batch if image.error is None])
             for image in batch:
@@ -118,8 +118,8 @@ def _warn_if_it_may_be_a_number(trained: Trained) -> None:
 
 
 def _with_bar(
-    results: Iterator[tuple[Source, Prediction]], sources: Sources
-) -> Iterator[tuple[Source, Prediction]]:
+    results: Iterator[tuple[NamedImage, Prediction]], sources: Sources
+) -> Iterator[tuple[NamedImage, Prediction]]:
     console = Console(stderr=True, markup=False, highlight=False)
     if not console.is_terminal:
         yield from results

@@ -16,11 +16,11 @@ from branchify._utils.checks import check_path
 from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError
 from branchify.evaluation.prediction.batches import ImageReader
-from branchify.evaluation.prediction.job import Job
+from branchify.evaluation.prediction.job import PredictionJob
 from branchify.evaluation.prediction.results import Prediction, Summary
 from branchify.evaluation.prediction.sources import Input, Sources, no_images
 from branchify.evaluation.prediction.tables import WRITERS
-from branchify.evaluation.trained import Run, preprocessing_of
+from branchify.evaluation.trained import RunOrModel, preprocessing_of
 from branchify.nn.task import TaskKind
 from branchify.serialization.run_files import RunFiles
 
@@ -29,7 +29,7 @@ _TABLE_IN_A_FOLDER = "predictions.csv"
 
 @overload
 def predict(
-    run: Run,
+    run: RunOrModel,
     *images: Input | Iterable[Input],
     out: None = None,
     top_k: int = ...,
@@ -39,7 +39,7 @@ def predict(
 ) -> Iterator[Prediction]: ...
 @overload
 def predict(
-    run: Run,
+    run: RunOrModel,
     *images: Input | Iterable[Input],
     out: str | os.PathLike[str],
     top_k: int = ...,
@@ -48,7 +48,7 @@ def predict(
     task: TaskKind | None = ...,
 ) -> Summary: ...
 def predict(
-    run: Run,
+    run: RunOrModel,
     *images: Input | Iterable[Input],
     out: str | os.PathLike[str] | None = None,
     top_k: int = 3,
@@ -74,9 +74,9 @@ def predict(
         written under a progress bar instead, and this is their `Summary`.
     """
     if out is None:
-        return iter(Job(run, images, top_k, batch_size, model, task))
+        return iter(PredictionJob(run, images, top_k, batch_size, model, task))
     table, folder = _destination(check_path(out))
-    job = Job(run, images, top_k, batch_size, model, task)
+    job = PredictionJob(run, images, top_k, batch_size, model, task)
     if table.resolve() in (listing.resolve() for listing in job.sources.lists):
         raise BranchifyError(f"{table} is also an input, and would be lost. Choose another name.")
     rows = job.rows(folder, show_progress=True)

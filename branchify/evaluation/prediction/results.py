@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-Numbers = float | dict[str, float]  # by name, if the model has several outputs
+Estimate = float | dict[str, float]  # by name, if the model has several outputs
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Prediction:
 
     image: str
     # A class, tags, numbers, or a mask of the image's size.
-    prediction: str | tuple[str, ...] | Numbers | NDArray[np.uint8] | None = None
+    prediction: str | tuple[str, ...] | Estimate | NDArray[np.uint8] | None = None
     confidence: float | None = None
     top: dict[str, float] | None = None  # the likeliest classes or tags, with their probabilities
     # From a calibrated model.
@@ -23,7 +23,7 @@ class Prediction:
     label_set: tuple[str, ...] | None = None
     novelty: float | None = None
     # Of numbers: the members' standard deviation.
-    spread: Numbers | None = None
+    spread: Estimate | None = None
     # Of masks: how far the members disagree, and each pixel's entropy. Both run from 0 to 1.
     failure: float | None = None
     uncertainty: NDArray[np.float32] | None = None

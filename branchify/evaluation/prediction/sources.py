@@ -20,7 +20,7 @@ _LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 @dataclass(frozen=True)
-class Source:
+class NamedImage:
     name: str  # as the user would write it
     image: Path | Image.Image
     short_name: str  # a relative path, after which files about this image can be named
@@ -33,11 +33,11 @@ class _Folder:
         self.path = path
         self.prefix = "" if is_only_input else path.resolve().name
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[NamedImage]:
         masks, depth = tuple(folder.parts for folder in mask_folders_in(self.path)), len(self.path.parts)
         for file in images_in(self.path, keep_unlistable=True):
             if not any(file.parts[: len(parts)] == parts for parts in masks):
-                yield Source(str(file), file, "/".join((self.prefix, *file.parts[depth:])).lstrip("/"))
+                yield NamedImage(str(file), file, "/".join((self.prefix, *file.parts[depth:])).lstrip("/"))
 
 
 class Sources:
@@ -53,17 +53,17 @@ class Sources:
             named = " or ".join(str(given) for given in inputs[:3] if isinstance(given, str | os.PathLike))
             raise no_images(named)
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[NamedImage]:
         for group in self._groups:
             yield from group
 
     def total(self) -> int | None:
         return sum(1 for _ in self) if self._can_be_counted else None
 
-    def _open(self, given: object) -> Iterable[Source]:
+    def _open(self, given: object) -> Iterable[NamedImage]:
         if isinstance(given, Image.Image):
             number, file = next(self._numbers), os.fsdecode(getattr(given, "filename", ""))
-            return [Source(file or f"image {number}", given, Path(file).name or f"image-{number}")]
+            return [NamedImage(file or f"image {number}", given, Path(file).name or f"image-{number}")]
         if isinstance(given, str | os.PathLike):
             return self._open_path(given)
         if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping) or _holds_pixels(given):
@@ -76,7 +76,7 @@ class Sources:
         self._can_be_counted = False
         return (source for each in given for source in self._open(each))
 
-    def _open_path(self, given: str | os.PathLike[str]) -> Iterable[Source]:
+    def _open_path(self, given: str | os.PathLike[str]) -> Iterable[NamedImage]:
         path = check_path(given)
         if given == "" or not os.path.lexists(path):
             raise BranchifyError(f"{str(given)!r} does not exist. Give a folder, an image or a CSV file.")
@@ -86,16 +86,16 @@ class Sources:
                 warnings.warn(f"{path} has no images.", stacklevel=2)
             return folder
         if path.suffix.lower() not in _LIST_SUFFIXES:
-            return [Source(str(path), path, path.name)]
+            return [NamedImage(str(path), path, path.name)]
         self.lists.append(path)
-        return [Source(cell, file, _below(path, file)) for cell, file in listed_images(path)]
+        return [NamedImage(cell, file, _below(path, file)) for cell, file in listed_images(path)]
 
 
 @dataclass(frozen=True)
 class _Joined:
-    groups: list[Iterable[Source]]
+    groups: list[Iterable[NamedImage]]
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[NamedImage]:
         for group in self.groups:
             yield from group
 

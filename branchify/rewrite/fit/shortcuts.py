@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from branchify.rewrite.fit.linear_maps import linear_map
-from branchify.rewrite.fit.walk import Values, Walk, reads
+from branchify.rewrite.fit.walk import LiveResults, Walk, reads
 
 _SUMS = ("operator.add", "operator.iadd", "torch.add", "add", "add_")
 # Of the mean squared scale. A channel that a norm all but turns off cannot make up for much.
@@ -22,7 +22,7 @@ class Shortcut:
     scaled: int
     other: int
 
-    def as_output(self, walk: Walk, values: Values, like: Tensor, damping: float) -> Tensor:
+    def as_output(self, walk: Walk, values: LiveResults, like: Tensor, damping: float) -> Tensor:
         """The output of the layer that would add as much to the sum as the other term does."""
         scale, weighted = self.gradients(walk, torch.zeros_like(like), values[self.other])
         return weighted.float() / (scale.float().square() + damping)

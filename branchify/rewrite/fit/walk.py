@@ -12,7 +12,7 @@ from branchify.nn.operations import functions
 from branchify.nn.subnet import Ref, Step, Subnet
 from branchify.rewrite.trace.node_facts import tensors_in
 
-Values = dict[int, Any]  # for one batch, the results of the steps that are still to be read
+LiveResults = dict[int, Any]  # for one batch, the results of the steps that are still to be read
 
 
 def reads(step: Step) -> list[int]:
@@ -26,7 +26,7 @@ class Walk:
 
     def __init__(self, subnet: Subnet) -> None:
         self.subnet, self.steps = subnet, subnet._eval_program
-        self.batches: list[Values] = []
+        self.batches: list[LiveResults] = []
         self.readers: dict[int, list[int]] = defaultdict(list)
         self.from_input = {0}  # as opposed to the steps that work on weights alone
         for index, step in enumerate(self.steps):

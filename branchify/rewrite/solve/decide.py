@@ -21,14 +21,14 @@ from branchify.rewrite.trace.graphs import Trace
 
 
 @dataclass(frozen=True)
-class Decision:
+class SolvedPlan:
     plan: Plan
     solution: Solution
 
 
 def decide(
     trace: Trace, channels: Channels, split: Split, options: Options, head: Cost, scheme: Scheme
-) -> Decision:
+) -> SolvedPlan:
     share, pointwise = scheme.share, options.widths != "paper"
     trunk_grouping, branch_grouping = (
         choose_grouped(split, channels, trace.skeleton, shared=shared, pointwise=pointwise)
@@ -78,7 +78,7 @@ def decide(
     )
     if options.widths != "paper" and share == 1 and not is_source:
         require_parity(plan, branch, trace, channels, split)
-    return Decision(plan, solution)
+    return SolvedPlan(plan, solution)
 
 
 def _connections(nodes: list[fx.Node], channels: Channels) -> Iterator[tuple[str, Connection]]:

@@ -14,7 +14,7 @@ from branchify.rewrite.analyse.predictions import pixels_to_combine
 from branchify.rewrite.analyse.split import Split, middle_of, module_before
 from branchify.rewrite.analyse.split import split as split_trace
 from branchify.rewrite.options import Options
-from branchify.rewrite.solve.decide import Decision, decide
+from branchify.rewrite.solve.decide import SolvedPlan, decide
 from branchify.rewrite.solve.scheme import BLOCK, LEGACY_BLOCK, Scheme
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
@@ -36,11 +36,11 @@ class Planner:
         split = self._first if name == self._first.name else split_trace(self._trace, name)
         return split, analyse(self._trace, split)
 
-    def _decide(self, scheme: Scheme) -> Decision:
+    def _decide(self, scheme: Scheme) -> SolvedPlan:
         split, channels = self.analysed(scheme.split)
         return decide(self._trace, channels, split, self._options, self._head, scheme)
 
-    def try_to_decide(self, scheme: Scheme) -> Decision | None:
+    def try_to_decide(self, scheme: Scheme) -> SolvedPlan | None:
         try:
             return self.decide(scheme)
         except BranchifyError:

@@ -134,14 +134,14 @@ class Op:
         self.rewritten = True
 
 
-Rule = Callable[[Op], Any]
-_RULES: dict[object, Rule] = {}
+ChannelRule = Callable[[Op], Any]
+_RULES: dict[object, ChannelRule] = {}
 
 
-def rule(*keys: object) -> Callable[[Rule], Rule]:
+def rule(*keys: object) -> Callable[[ChannelRule], ChannelRule]:
     """Register a rule for module classes and their subclasses, functions, and space-separated names."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: ChannelRule) -> ChannelRule:
         for key in keys:
             _RULES.update(dict.fromkeys(key.split() if isinstance(key, str) else [key], function))
         return function
@@ -158,7 +158,7 @@ def operation_name(node: fx.Node) -> str:
     return name.rpartition(".")[2].removesuffix("_")
 
 
-def find_rule(item: nn.Module | fx.Node) -> Rule | None:
+def find_rule(item: nn.Module | fx.Node) -> ChannelRule | None:
     keys = type(item).__mro__ if isinstance(item, nn.Module) else (item.target, operation_name(item))
     return next((_RULES[key] for key in keys if key in _RULES), None)
 
