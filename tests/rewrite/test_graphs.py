@@ -70,6 +70,12 @@ def self_attention(block, x):
     )
 
 
+def heads_sized_by_the_input(block, x):
+    batch, channels, height, width = x.shape
+    queries = block.query(x).view(batch, 2, channels // block.divisor, height, width)
+    return x * queries.mean((1, 2))[:, None].sigmoid()
+
+
 def routed(block, x):
     return block.conv(x, block.router(x.mean((2, 3))).sigmoid())
 
@@ -145,12 +151,19 @@ BLOCKS = {
         lambda b, x: b.conv(x.to(next(b.parameters()).device).to(b.conv.weight.device).type(x.dtype)),
         conv=nn.Conv2d(48, 48, 1),
     ),
+    "heads sized by the input": lambda: Apply(
+        heads_sized_by_the_input, query=nn.Conv2d(48, 48, 1), divisor=2
+    ),
+    "narrow heads sized by the input": lambda: Apply(
+        heads_sized_by_the_input, query=nn.Conv2d(48, 12, 1), divisor=8
+    ),
     "self-attention": lambda: Apply(self_attention, qkv=nn.Conv2d(48, 144, 1)),
 }
 
 
 # One for each family of rules.
 QUICK = ["shuffle", "literal split", "slice assignment", "mode-dependent", "group norm", "functional conv"]
+QUICK += ["heads sized by the input", "narrow heads sized by the input"]
 
 
 @pytest.mark.parametrize(
@@ -163,8 +176,8 @@ def test_rebuilt_network_is_the_source(kind):
 @pytest.mark.parametrize("kind", with_quick(BLOCKS, *QUICK))
 def test_block_is_resized_trained_and_saved(kind, images, tmp_path):
     source = small_net(BLOCKS[kind]())
-    ensemble = branchify.transform(source, input_size=SMALL)
-    assert ensemble.branches[0].stage3[0][0].in_channels < 48
+    ensemble = branchify.transform(source, split="stage2", input_size=SMALL)
+    assert min(branch.stage3[0][0].in_channels for branch in ensemble.branches) < 48
     assert_parity(source, ensemble, SMALL)
     assert_every_parameter_gets_a_gradient(ensemble, images)
     assert_survives_saving(ensemble, images, tmp_path)

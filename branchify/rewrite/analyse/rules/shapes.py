@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from branchify.rewrite.analyse.rules.pointwise import channel_counts_in, tie_broadcast
-from branchify.rewrite.analyse.rules.registry import Dims, Op, Unsupported, operation_name, rule
+from branchify.rewrite.analyse.rules.registry import Derived, Dims, Op, Unsupported, operation_name, rule
 from branchify.rewrite.analyse.widths import (
     Dim,
     Width,
@@ -19,6 +19,7 @@ from branchify.rewrite.analyse.widths import (
     interleave,
     repeat,
     size_of,
+    spaces_in,
     tie,
 )
 
@@ -109,6 +110,8 @@ def reshape(op: Op) -> Dims:
             tie(dim, length)
         elif not isinstance(dim, Width):
             fix(channel_counts_in(length))
+        elif isinstance(length, Derived):
+            _keep_in_proportion(dim, length)
         elif axis not in stretchy:
             if isinstance(given, fx.Node) or isinstance(given[axis], fx.Node):
                 fix(dim)  # computed from the image or batch size, so no literal can replace it
@@ -119,6 +122,19 @@ def reshape(op: Op) -> Dims:
         name = "shape" if "shape" in op.kwargs else "size"
         op.rewrite(1, name, tuple(literals.get(axis, length) for axis, length in enumerate(given)))
     return dims
+
+
+def _keep_in_proportion(dim: Width, length: Derived) -> None:
+    """A length such as `channels // heads` may be worked out from the width of another tensor."""
+    if set(spaces_in(dim)) == set(spaces_in(length.sources)):
+        return
+    source, *others = dict.fromkeys(length.sources)
+    narrow, wide = sorted((dim, source), key=size_of)
+    times, remainder = divmod(size_of(wide), size_of(narrow))
+    if others or remainder:
+        fix([dim, length.sources])
+    else:
+        tie(repeat(narrow, times), wide)
 
 
 @rule(nn.PixelShuffle, nn.PixelUnshuffle, "pixel_shuffle pixel_unshuffle")
