@@ -36,8 +36,8 @@ def test_spread_follows_the_source_law_at_the_new_width():
     ("spec", "path", "value"),
     [
         ("resnet18", "layer3.0.bn2.weight", 0),
-        ("convnext_atto", "stages.2.blocks.0.gamma", 1e-6),
-        ("torchvision:convnext_tiny", "features.5.0.layer_scale", 1e-6),
+        ("convnext_atto", "stages.3.blocks.0.gamma", 1e-6),
+        ("torchvision:convnext_tiny", "features.7.0.layer_scale", 1e-6),
     ],
 )
 @pytest.mark.zoo

@@ -95,6 +95,7 @@ def test_costs_match_and_the_branches_hold_a_real_share(target, source, branched
 def test_outputs_keep_their_structure_and_are_the_mean_of_the_members(source, branched, inputs):
     theirs, ours = outputs_of(source, inputs), outputs_of(branched, inputs)
     members = outputs_of(branched, inputs, members=True)
+    theirs = dict(theirs) if isinstance(theirs, dict) else theirs  # torchvision's is an OrderedDict
     assert tree_structure(ours) == tree_structure(members) == tree_structure(theirs)
     assert [one.shape for one in tree_leaves(members)] == [(3, *one.shape) for one in tree_leaves(theirs)]
     assert_close(ours, tree_map(lambda one: one.mean(0), members), 1e-6)
