@@ -108,14 +108,18 @@ def _start_worker() -> None:
     gc.freeze()  # or each collection walks all of torch
 
 
-def main(pattern: str = "*", out: Path = RESULTS, jobs: int = 1, again: str = "") -> None:
+def main(
+    pattern: str = "*", out: Path = RESULTS, jobs: int = 1, again: str = "", audit_all: bool = False
+) -> None:
     """Transform and audit each model that matches the pattern, such as 'timm:resnet*', without weights.
 
     --again COMMIT also plans those that were last measured at that commit, and audits one of each family.
+    A plan may still fail to build, which only --audit-all shows.
     """
     rows = {row["model"]: row for row in record.read(out)} if out.exists() else {}
     audited = {spec: True for spec in (*TARGETS, *catalogue.list_specs()) if spec not in rows}
     audited |= measured_at(list(rows.values()), again)
+    audited = dict.fromkeys(audited, True) if audit_all else audited
     pending = [spec for spec in audited if fnmatch(spec, pattern)]
     about = record.environment()
     with ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker) as pool:
