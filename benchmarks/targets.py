@@ -90,7 +90,7 @@ def list_targets() -> dict[str, Target]:
     for name in VIDEO_MODELS:
         # S3D's last pool is as large as its last map.
         sizes = (
-            ((3, 16, 224, 224), (3, 14, 193, 193)) if name == "s3d" else ((3, 16, 112, 112), (3, 4, 32, 32))
+            ((3, 16, 224, 224), (3, 14, 209, 209)) if name == "s3d" else ((3, 16, 112, 112), (3, 4, 32, 32))
         )
         targets[f"torchvision:{name}"] = Target("video", partial(torchvision.models.get_model, name), *sizes)
     for decoder in SMP_DECODERS:
