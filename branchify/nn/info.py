@@ -143,15 +143,19 @@ def _preprocessing(arguments: object, pixel_range: object) -> Preprocessing | No
         return None
     given = arguments | {"pixel_range": pixel_range}
     values = {field.name: _without_arrays(given.get(field.name)) for field in fields(Preprocessing)}
-    # timm also takes a size without channels, and one number for every channel.
-    size = values["input_size"]
-    channels = len(values["mean"]) if isinstance(values["mean"], tuple) else 3
+    size = values["input_size"] = _with_channels(values["input_size"], values["mean"])
+    for name in ("mean", "std"):
+        if isinstance(values[name], Real):  # one number for every channel
+            values[name] = (values[name],) * size[0]
+    return Preprocessing(**{name: value for name, value in values.items() if value})
+
+
+def _with_channels(size: int | InputSize, mean: object) -> InputSize:
+    """timm also takes one side, or a height and a width."""
+    channels = len(mean) if isinstance(mean, tuple) else 3
     if isinstance(size, int):
-        size = (channels, size, size)
-    elif len(size) == 2 and size[0] != channels:
-        size = (channels, *size)
-    values |= {name: (values[name],) * size[0] for name in ("mean", "std") if isinstance(values[name], Real)}
-    return Preprocessing(**{name: value for name, value in (values | {"input_size": size}).items() if value})
+        return channels, size, size
+    return (channels, *size) if len(size) == 2 and size[0] != channels else size
 
 
 def task_of(model: nn.Module, inputs: Tensor) -> Task:

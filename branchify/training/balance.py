@@ -24,7 +24,7 @@ def count_classes(images: Images, task: Task, classes: int, has_masks: bool) -> 
     counts, labelled = torch.zeros(classes, dtype=torch.long), 0
     for target in targets:
         if task.kind == "multiclass":
-            known = target.flatten() if task.ignore_index is None else target[target != task.ignore_index]
+            known = target[task.is_labelled(target)]
             counts += known.bincount(minlength=classes)
             labelled += len(known)
         else:
