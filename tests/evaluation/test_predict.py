@@ -28,7 +28,7 @@ from tests.evaluation.support import (
 )
 from tests.support import Apply
 
-RELEASE = Path(__file__).parents[1] / "release/fixtures"
+RELEASE = Path(__file__).parents[1] / "release/format1"
 WHOLE = replace(PREPROCESSING, mean=(0.5,) * 3, std=(0.25,) * 3, crop_pct=1.0, crop_mode="squash")
 
 

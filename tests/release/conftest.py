@@ -5,5 +5,6 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def in_a_copy_of_the_fixtures(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "fixtures", tmp_path / "fixtures"))
+def in_a_copy_of_the_fixtures(request, tmp_path, monkeypatch):
+    fixtures = Path(__file__).parent / request.module.FIXTURES
+    monkeypatch.chdir(shutil.copytree(fixtures, tmp_path / "fixtures"))

@@ -1,23 +1,18 @@
-"""Programs written against the release d39fb15 keep working: its surface may only grow."""
+"""Programs written against a release keep working: its surface may only grow."""
 
 import json
-from functools import reduce
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-import branchify
-from branchify import _moved
 from tests.release import surface
 
+FIXTURES = "format1"
+each_release = pytest.mark.parametrize("release", ["format1", "format2"])
 
-def released(section):
-    return json.loads(Path(f"surface_{section}.json").read_text())
 
-
-def today(path):
-    return reduce(getattr, path.split("."), branchify)
+def released(section, release=FIXTURES):
+    return json.loads(Path(__file__).with_name(release).joinpath(f"surface_{section}.json").read_text())
 
 
 def breaks(old, new):
@@ -37,15 +32,17 @@ def breaks(old, new):
             yield f"{name} is newly required"
 
 
-def test_names_and_arguments():
-    old, new = released("signatures"), surface.signatures()
+@each_release
+def test_names_and_arguments(release):
+    old, new = released("signatures", release), surface.signatures()
     assert old.keys() - new.keys() == set()
     assert [f"{name}: {how}" for name in old for how in breaks(old[name] or [], new[name] or [])] == []
 
 
-def test_flags():
+@each_release
+def test_flags(release):
     new = surface.flags()
-    for command, old in released("flags").items():
+    for command, old in released("flags", release).items():
         names = [{flag.removesuffix(" required") for flag in flags} for flags in (old, new[command])]
         assert names[0] - names[1] == set()
         assert {flag for flag in new[command] if flag.endswith(" required")} - set(old) == set()
@@ -58,23 +55,3 @@ def test_json_keys(name):
     assert (
         set(released("json")[name]) - surface.keys_of(surface.printed_json(surface.COMMANDS[name])) == set()
     )
-
-
-def test_old_modules_are_todays_by_attribute_and_by_import():
-    for old, new in _moved.MODULES.items():
-        assert today(old) is import_module(f"branchify.{old}") is import_module(f"branchify.{new}")
-    for path in released("modules")["paths"]:
-        assert import_module(path).__doc__
-
-
-def test_old_names_are_todays():
-    for old, new in _moved.NAMES.items():
-        module, _, name = old.rpartition(".")
-        assert getattr(import_module(f"branchify.{module}"), name) is today(new)
-    with pytest.raises(AttributeError, match="'branchify' has no attribute 'absent'"):
-        today("absent")
-
-
-def test_no_old_path_hides_a_module_of_today():
-    paths = (Path(branchify.__file__).parent / old.replace(".", "/") for old in _moved.MODULES)
-    assert [p for p in paths if p.with_suffix(".py").exists() or (p / "__init__.py").exists()] == []

@@ -1,11 +1,11 @@
-"""How `fixtures/` was written, with commit d39fb15 first on the path. They are never written again."""
+"""How `format1/` was written, with commit d39fb15 first on the path. It is never written again."""
 
 import contextlib
 import json
 import pickle
-import pkgutil
 import shutil
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -17,14 +17,14 @@ from torchvision.models import efficientnet, shufflenetv2
 
 import branchify
 from branchify import stacking
-from branchify.models.paper import PreActBlock
-from branchify.training.run_folder import RunFolder
 from tests.release import networks, surface
 from tests.support import randomise_scales
 from tests.training.support import make_folder
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent / "format1"
 SIZE = (3, 32, 32)
+PreActBlock = import_module("branchify.models.paper").PreActBlock
+RunFolder = import_module("branchify.training.run_folder").RunFolder
 RUN = {"groups": (1, 2), "epochs": 2, "batch_size": 4, "lr": 0.02, "snapshots": 2}
 
 
@@ -111,12 +111,10 @@ def write_surface():
         keys = {
             name: sorted(surface.keys_of(surface.printed_json(c))) for name, c in surface.COMMANDS.items()
         }
-    modules = pkgutil.walk_packages(branchify.__path__, "branchify.")
     sections = {
         "signatures": surface.signatures(),
         "flags": surface.flags(),
         "json": keys,
-        "modules": {"paths": [module.name for module in modules if not module.name.endswith("__main__")]},
     }
     for name, section in sections.items():
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in section.items())

@@ -1,7 +1,6 @@
 """Whatever the release d39fb15 stored opens whole. The fixtures stand for users' disks, and never change."""
 
 import copy
-import csv
 import json
 import os
 import pickle
@@ -14,26 +13,16 @@ from safetensors.torch import load_file
 import branchify
 from branchify import stacking
 from tests.release import networks, surface
+from tests.release.support import assert_includes, history
 
-EXPECTED = load_file(Path(__file__).parent / "fixtures/expected.safetensors")
+FIXTURES = "format1"
+EXPECTED = load_file(Path(__file__).parent / FIXTURES / "expected.safetensors")
 IMAGES = EXPECTED["images"]
 RUN = {"groups": (1, 2), "epochs": 2, "batch_size": 4, "lr": 0.02, "snapshots": 2}
 
 
 def assert_predicts_as(name, model):
     torch.testing.assert_close(model.eval()(IMAGES), EXPECTED[name], atol=1e-5, rtol=1e-5)
-
-
-def assert_includes(found, expected):
-    if isinstance(expected, dict | list):
-        for key in expected if isinstance(expected, dict) else range(len(expected)):
-            assert_includes(found[key], expected[key])
-    else:
-        assert found == pytest.approx(expected, abs=1e-5)
-
-
-def history(run):
-    return list(csv.DictReader(Path(run, "metrics.csv").read_text().splitlines()))
 
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if "." in name])
