@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from benchmarks import cifar_subset, fashion_subset, record
 from branchify import metrics, stacking
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.augment import Augment
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.nn.preprocessing import Preprocessing
 from branchify.stacking.collect import cyclic_factor
-from branchify.training.recipe import make_recipe
+from branchify.workflows.train.recipe import make_recipe
 
 RESULTS = record.RESULTS / "cycles.json"
 SUBSETS = {"CIFAR-100 subset": cifar_subset, "Fashion-MNIST": fashion_subset}

@@ -21,9 +21,9 @@ from benchmarks import record
 from benchmarks.pretrained import SIDE, Folder, run, subset, with_fitted_classifier
 from benchmarks.small_maps import ConvsAsProducts
 from branchify import metrics, schedules
+from branchify.core.info import ModelInfo
 from branchify.data.augment import Augment
-from branchify.nn.info import ModelInfo
-from branchify.training.recipe import PRESETS
+from branchify.workflows.train.recipe import PRESETS
 
 RESULTS = record.RESULTS / "finetune.json"
 RECIPE = PRESETS["finetune"]

@@ -19,8 +19,8 @@ import branchify
 from benchmarks import record
 from benchmarks.speed.networks import CASES
 from branchify._utils.introspect import default_input_size
-from branchify.bench.side_by_side import describe_device, measure
-from branchify.models.spec import build_for_timing
+from branchify.workflows.bench import describe_device, measure
+from branchify.zoo.by_name import build_for_timing
 
 TESTS = Path(__file__).parents[1] / "tests"
 MODELS = ",".join(case.spec for case in CASES.values())

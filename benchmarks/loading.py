@@ -11,11 +11,11 @@ import typer
 import branchify
 from benchmarks import record
 from benchmarks.cifar_subset import CLASSES, make_subset, small_resnet
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.augment import Augment
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.nn.preprocessing import Preprocessing
-from branchify.training.recipe import make_recipe
+from branchify.workflows.train.recipe import make_recipe
 
 SIZE = (3, 32, 32)
 

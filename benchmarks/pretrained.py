@@ -11,9 +11,9 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from benchmarks import cifar_subset, fashion_subset
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.nn.preprocessing import Preprocessing
 
 BATCH = 100
 SIDE = 64

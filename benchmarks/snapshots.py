@@ -17,12 +17,12 @@ import branchify
 from benchmarks import record
 from benchmarks.cifar_subset import small_resnet
 from branchify import metrics, stacking
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.augment import Augment
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.models.paper import NETWORKS
-from branchify.nn.preprocessing import Preprocessing
-from branchify.training.recipe import make_recipe
+from branchify.workflows.train.recipe import make_recipe
+from branchify.zoo.paper import NETWORKS
 
 RESULTS = record.RESULTS / "snapshots.json"
 PREPROCESSING = Preprocessing((3, 32, 32), (0.45,) * 3, (0.27,) * 3)

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 import branchify
 from benchmarks import image_tensors, record
 from benchmarks.image_tensors import Split
-from branchify.bench.side_by_side import describe_device
-from branchify.models.spec import build_for_timing
-from branchify.nn.task import Task
+from branchify.core.task import Task
 from branchify.schedules import FACTORS
-from branchify.training.recipe import PRESETS
+from branchify.workflows.bench import describe_device
+from branchify.workflows.train.recipe import PRESETS
+from branchify.zoo.by_name import build_for_timing
 
 PAPER = {"single": 0.791, "deep ensemble": 0.816, "branched": 0.820}
 RUNS = {"branched": 0, "single-0": 0, "single-1": 1, "single-2": 2}  # with their seeds

@@ -1,36 +1,26 @@
-"""An ensemble's accuracy and calibration at the cost of one network. These names are the public interface."""
+"""An ensemble's accuracy and calibration at the cost of one network.
 
-from branchify import _moved, metrics, schedules, stacking
-from branchify.cost.audit import audit
-from branchify.cost.report import Report
-from branchify.errors import BranchifyError
-from branchify.evaluation.calibration.calibrate import calibrate
-from branchify.evaluation.early_exit import early_exit
-from branchify.evaluation.evaluate import evaluate
-from branchify.evaluation.prediction.predict import predict, preprocess
-from branchify.evaluation.prediction.results import Prediction
-from branchify.evaluation.scoring import Evaluation
-from branchify.inference.export import export
-from branchify.inference.optimize import optimize
-from branchify.nn.ensemble import Ensemble
-from branchify.nn.loss import SelfDistillationLoss
-from branchify.nn.plan import Plan
-from branchify.rewrite.analyse.rules.custom import register_rule
-from branchify.rewrite.transform import transform
-from branchify.serialization.files import load, save
-from branchify.training.result import TrainingResult
-from branchify.training.train import train
+The public names are listed in `__init__.pyi`. Each is imported when it is first used, so that the command
+can print its help without loading torch.
+"""
 
-_moved.install()
+import lazy_loader
+
+from branchify import _moved
+
+__getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
 
 __all__ = [
     "BranchifyError",
+    "EarlyExit",
     "Ensemble",
     "Evaluation",
     "Plan",
     "Prediction",
+    "Predictor",
     "Report",
     "SelfDistillationLoss",
+    "Stack",
     "TrainingResult",
     "audit",
     "calibrate",
@@ -49,3 +39,5 @@ __all__ = [
     "train",
     "transform",
 ]
+
+_moved.install()

@@ -9,7 +9,7 @@ import torch
 import branchify
 from benchmarks.record import Row
 from benchmarks.tradeoff.networks import CONTENDERS, inputs
-from branchify.inference.int8 import RANGE_INPUTS
+from branchify.engines.int8 import RANGE_INPUTS
 
 
 def measure(trained: Path) -> Iterator[Row]:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import branchify
-from branchify.bench.workloads import settled
-from branchify.models.spec import build_for_timing
+from branchify.engines.workloads import settled
+from branchify.zoo.by_name import build_for_timing
 
 ARMS = ("source", "ensemble")
 

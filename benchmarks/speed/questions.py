@@ -16,8 +16,8 @@ from benchmarks.speed import networks
 from benchmarks.speed.networks import ARMS, CASES, file_of
 from branchify._utils.engine_imports import import_onnxruntime, import_openvino
 from branchify._utils.timing import take_turns
-from branchify.inference.int8 import Quantizer
-from branchify.inference.onnx_engines import openvino_settings, session_options
+from branchify.engines.int8 import Quantizer
+from branchify.engines.onnx_engines import openvino_settings, session_options
 
 ENGINES = ("onnxruntime", "openvino")
 BATCHES = (1, 16)

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.record import Row
 from benchmarks.tradeoff.networks import DEEP_MEMBERS
 from branchify._utils.engine_imports import import_onnxruntime
-from branchify.inference.onnx_engines import session_options
+from branchify.engines.onnx_engines import session_options
 
 Runner = Callable[[np.ndarray], np.ndarray]
 CASCADE = ("half", "source")

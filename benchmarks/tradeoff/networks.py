@@ -14,10 +14,10 @@ import branchify
 from benchmarks import scratch
 from benchmarks.cifar_subset import CLASSES, small_resnet
 from benchmarks.shifts import SHIFTS
+from branchify.core.info import ModelInfo
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.nn.info import ModelInfo
-from branchify.nn.preprocessing import Preprocessing
 
 PROTOCOL = scratch.PROTOCOLS["cifar"]
 SIZE = (3, 32, 32)

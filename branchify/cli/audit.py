@@ -17,11 +17,11 @@ from branchify.cost import render
 from branchify.cost.audit import audit as audit_models
 from branchify.cost.audit import audit_against_plan
 from branchify.cost.report import Report
+from branchify.engines.accelerate import ENGINES
 from branchify.errors import BranchifyError
-from branchify.inference.accelerate import ENGINES
-from branchify.models.spec import build_for_counting, build_for_timing, expand
 from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.transform import transform
+from branchify.zoo.by_name import build_for_counting, build_for_timing, expand
 
 
 def audit(

@@ -15,18 +15,18 @@ from torch import nn
 
 from branchify._utils.checks import MAX_BATCH, check_choice, check_count, check_number
 from branchify._utils.introspect import format_size
-from branchify.bench.side_by_side import Measurement, describe_device, measure
-from branchify.bench.workloads import throughput_batch
 from branchify.cli import transform_flags as flags
 from branchify.cli.parsing import MODEL_HELP
+from branchify.engines.accelerate import ENGINES, Engine
+from branchify.engines.interface import has_members, input_size_of
+from branchify.engines.workloads import throughput_batch
 from branchify.errors import BranchifyError, summarise
-from branchify.inference.accelerate import ENGINES, Engine
-from branchify.inference.interface import has_members, input_size_of
-from branchify.models.spec import build_for_timing
+from branchify.files.run_files import model_file_of
 from branchify.nn.stack import Stack
 from branchify.rewrite.transform import transform
-from branchify.serialization.run_files import model_file_of
-from branchify.training.run_folder import RunFolder
+from branchify.workflows.bench import Measurement, describe_device, measure
+from branchify.workflows.train.run_folder import RunFolder
+from branchify.zoo.by_name import build_for_timing
 
 DTYPES = ("float32", "float16", "bfloat16")
 MAX_THREADS = 1024

@@ -13,14 +13,14 @@ from torch import nn
 
 from branchify.cli.model_files import own_layers, refuse_checkpoints, refuse_onnx
 from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP
+from branchify.core.info import ModelInfo
+from branchify.decide.calibrate import calibrate as fit_predictor
+from branchify.decide.calibrate import require_enough
 from branchify.errors import BranchifyError
-from branchify.evaluation.calibration.calibrate import calibrate as fit_predictor
-from branchify.evaluation.calibration.calibrate import require_enough
-from branchify.evaluation.validation_data import ValidationData, validation_data
-from branchify.nn.info import ModelInfo
+from branchify.files.run_files import RunFiles, model_file_of
+from branchify.files.saving import load, save
 from branchify.nn.predictor import Predictor
-from branchify.serialization.files import load, save
-from branchify.serialization.run_files import RunFiles, model_file_of
+from branchify.workflows.validation_data import ValidationData, validation_data
 
 
 def calibrate(

@@ -11,11 +11,11 @@ import typer
 from branchify.cli.model_files import own_layers, refuse_checkpoints
 from branchify.cli.parsing import DATA_HELP, LABEL_COLUMN_HELP, RUN_HELP, TASK_HELP
 from branchify.cli.scores import print_summary
+from branchify.core.task import TaskKind
 from branchify.errors import BranchifyError
-from branchify.evaluation import exports
-from branchify.evaluation.evaluate import evaluate as run_evaluation
-from branchify.nn.task import TaskKind
-from branchify.training.run_folder import RunFolder
+from branchify.workflows.evaluate import exports
+from branchify.workflows.evaluate.evaluate import evaluate as run_evaluation
+from branchify.workflows.train.run_folder import RunFolder
 
 
 def evaluate(

@@ -13,17 +13,17 @@ from torch import nn
 from branchify._utils.introspect import format_size
 from branchify.cli.model_files import own_layers, refuse_checkpoints, refuse_onnx
 from branchify.cli.parsing import LABEL_COLUMN_HELP, numbers
+from branchify.core.info import ModelInfo
+from branchify.decide.exit_thresholds import early_exit as fit_early_exit
+from branchify.engines.export import check_destination, int8_change_of
+from branchify.engines.export import export as export_model
+from branchify.engines.interface import input_size_of
 from branchify.errors import BranchifyError
-from branchify.evaluation.early_exit import early_exit as fit_early_exit
-from branchify.evaluation.validation_data import validation_data
-from branchify.inference.export import check_destination, int8_change_of
-from branchify.inference.export import export as export_model
-from branchify.inference.interface import input_size_of
+from branchify.files.run_files import RunFiles, model_file_of
+from branchify.files.saving import load
 from branchify.nn.early_exit import EarlyExit
-from branchify.nn.info import ModelInfo
 from branchify.nn.predictor import Predictor
-from branchify.serialization.files import load
-from branchify.serialization.run_files import RunFiles, model_file_of
+from branchify.workflows.validation_data import validation_data
 
 
 def export(

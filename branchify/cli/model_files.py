@@ -5,8 +5,8 @@ from pathlib import Path
 from torch import nn
 
 from branchify.errors import BranchifyError
-from branchify.models.spec import build_for_counting, build_for_training
-from branchify.training.source import holds_model
+from branchify.workflows.train.source import holds_model
+from branchify.zoo.by_name import build_for_counting, build_for_training
 
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 

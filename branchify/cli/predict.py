@@ -12,11 +12,11 @@ import typer
 from branchify.cli.model_files import own_layers, refuse_checkpoints
 from branchify.cli.parsing import RUN_HELP, TASK_HELP
 from branchify.cli.status import CHECK_FAILED
-from branchify.evaluation.prediction.job import PredictionJob
-from branchify.evaluation.prediction.predict import predict as write_predictions
-from branchify.evaluation.prediction.results import Summary
-from branchify.evaluation.prediction.tables import as_json, write_csv
-from branchify.nn.task import TaskKind
+from branchify.core.task import TaskKind
+from branchify.workflows.predict.job import PredictionJob
+from branchify.workflows.predict.predict import predict as write_predictions
+from branchify.workflows.predict.results import Summary
+from branchify.workflows.predict.row_files import as_json, write_csv
 
 
 def predict(

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from rich.cells import cell_len
 
-from branchify.evaluation.report import tables
-from branchify.evaluation.scoring import Evaluation
+from branchify.metrics.evaluation import Evaluation
+from branchify.report import tables
 
 _MOST_CLASSES = 10
 _MOST_MISTAKES = 5

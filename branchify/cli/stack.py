@@ -12,7 +12,7 @@ import typer
 from branchify.cli.model_files import is_checkpoint
 from branchify.cli.parsing import DATA_HELP, MODEL_HELP, fractions, numbers, option
 from branchify.errors import BranchifyError
-from branchify.training.stack_files import StackOptions, stack_files
+from branchify.workflows.stack.stack_files import StackOptions, stack_files
 
 _choice, _student, _files, _images = (
     partial(option, panel) for panel in ("Choosing", "Distilling", "Files", "Images")

@@ -13,15 +13,15 @@ from branchify._utils.checks import check_path
 from branchify.cli.model_files import is_checkpoint, refuse_onnx
 from branchify.cli.parsing import DATA_HELP, MODEL_HELP, fractions, numbers, option
 from branchify.cli.scores import print_scores
+from branchify.core.info import ModelInfo
 from branchify.errors import BranchifyError
-from branchify.evaluation.scoring import Evaluation
-from branchify.models.spec import is_library_name
-from branchify.nn.info import ModelInfo
-from branchify.serialization.run_files import SNAPSHOTS, RunFiles
-from branchify.training.result import TrainingResult
-from branchify.training.source import checkpoint_file, holds_model, is_saved
-from branchify.training.stack_files import StackOptions, stack_files
-from branchify.training.train import train as run_training
+from branchify.files.run_files import SNAPSHOTS, RunFiles
+from branchify.metrics.evaluation import Evaluation
+from branchify.workflows.stack.stack_files import StackOptions, stack_files
+from branchify.workflows.train.result import TrainingResult
+from branchify.workflows.train.source import checkpoint_file, holds_model, is_saved
+from branchify.workflows.train.train import train as run_training
+from branchify.zoo.by_name import is_library_name
 
 _start, _data, _shape, _recipe, _cycles, _run = (
     partial(option, panel) for panel in ("Checkpoint", "Data", "Transform", "Recipe", "Snapshots", "Run")

@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from branchify._utils.checks import InputSize
+from branchify._utils.pickling import stored
 from branchify.cost import render
 from branchify.nn.plan import Cost, LayerPlan, Plan
 
@@ -20,6 +21,9 @@ class CostPair:
         return self.ensemble / self.original
 
 
+Comparison = CostPair  # its name in the first release's pickles
+
+
 @dataclass(frozen=True)
 class Row:
     """One stage of one part: "source", "trunk", "branches.0" and so on, or "head"."""
@@ -30,6 +34,7 @@ class Row:
     cost: Cost
 
 
+@stored
 @dataclass(frozen=True)
 class Report:
     """Two models' costs for one image. `rows` is empty unless the second one is an Ensemble."""

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms import v2
 
+from branchify.core.preprocessing import Preprocessing
+from branchify.core.task import Task
 from branchify.data.masks import UNLABELLED
 from branchify.errors import BranchifyError
-from branchify.nn.preprocessing import Preprocessing
-from branchify.nn.task import Task
 
 _PADDING = 1 / 8  # of each side: the usual 4 pixels at 32
 _LEAST_AREA = 0.08

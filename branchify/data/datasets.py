@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -13,14 +12,16 @@ import torch
 import torchvision
 
 from branchify._utils.checks import check_choice, check_path, check_sequence
+from branchify.core.info import ModelInfo
+from branchify.core.task import TaskKind
 from branchify.data.folders import name_key
 from branchify.data.label_files.splits import open_label_file
 from branchify.data.labelled import LabelledData
 from branchify.data.layouts.class_folders import Classes, scan, scan_as_first_released
 from branchify.data.layouts.mask_folders import open_mask_folders
+from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample
 from branchify.errors import BranchifyError, summarise
-from branchify.nn.task import TaskKind
 
 BUILT_IN = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
 
@@ -32,19 +33,11 @@ def locate(data: str | os.PathLike[str]) -> str:
 
 
 def open_dataset(
-    data: str | os.PathLike[str],
-    task: str | None = None,
-    label_columns: Sequence[str] | None = None,
-    classes: Sequence[str] | None = None,
-    learned_columns: Sequence[str] | None = None,
+    data: str | os.PathLike[str], options: LabelOptions | None = None, model: ModelInfo | None = None
 ) -> LabelledData:
-    """
-    Args:
-        task: What the labels of a label file or of masks mean. By default their values show it.
-        label_columns: The columns of a label file to learn.
-        classes: A trained model's class names, which show the columns that it learned.
-        learned_columns: The titles of those columns, if the model records them. The file need not have them.
-    """
+    """`model` describes a trained model. The labels are then read as it learned them."""
+    options, model = options or LabelOptions(), model or ModelInfo()
+    task, label_columns = options.task, options.label_columns
     if task is not None:
         check_choice("task", task, get_args(TaskKind))
     if isinstance(label_columns, str):
@@ -53,7 +46,7 @@ def open_dataset(
     root = check_path(data)
     is_built_in = locate(data) in BUILT_IN
     if root.is_file() and not is_built_in:
-        return open_label_file(root, task, columns, classes or (), learned_columns or ())
+        return open_label_file(root, task, columns, model.class_names or (), model.label_columns or ())
     if not root.is_dir() and not is_built_in:
         raise BranchifyError(
             f"{root} is not a folder or a file. Give a folder with a folder of images for each class, "

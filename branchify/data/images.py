@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.pixels.decoding import decode
 from branchify.data.pixels.deep_pixels import PixelRange
 from branchify.data.pixels.resizing import make_resize
@@ -19,7 +20,6 @@ from branchify.data.samples import Sample
 from branchify.data.targets import MaskTargets, targets_of
 from branchify.data.threads import map_ahead
 from branchify.errors import BranchifyError
-from branchify.nn.preprocessing import Preprocessing
 
 MEMORY_LIMIT = 2**31  # bytes for one split
 _MOST_WORKERS = 8

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from branchify.core.task import Task
 from branchify.data.division import copies_between, hold_out
 from branchify.data.folders import UNSPLIT
 from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
-from branchify.nn.task import Task
 
 
 @dataclass(frozen=True)

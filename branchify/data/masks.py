@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from branchify.core.task import Task
 from branchify.data.folders import name_key
 from branchify.data.label_files.spreadsheet import read_text
 from branchify.data.labelled import LabelledData
 from branchify.data.pixels.decoding import opened
 from branchify.data.samples import Mask, Sample
 from branchify.errors import BranchifyError
-from branchify.nn.task import Task
 
 UNLABELLED = 255
 NAMES_FILE = "classes.txt"

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.folders import name_key
 from branchify.data.masks import UNLABELLED, read_mask
 from branchify.data.pixels.resizing import make_resize
 from branchify.data.samples import Mask, Sample
 from branchify.errors import BranchifyError, did_you_mean
-from branchify.nn.preprocessing import Preprocessing
 
 
 class _Outputs:

@@ -1,1 +1,1 @@
-"""What a user holds: the modules, their plan, the loss, and the record that describes a model."""
+"""The modules that a user holds, their plan, and the loss."""

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.pickling import stored
+from branchify.core.outputs import as_rows, main_output
+from branchify.core.task import Task
 from branchify.nn.ensemble import Ensemble
-from branchify.nn.outputs import as_rows, main_output
-from branchify.nn.task import Task
 
 # A stage gives its answer. All but the last add which inputs are in doubt, and what the next one needs.
 StageCall = Callable[..., tuple[Tensor, ...]]
 
 
+@stored
 class EarlyExit(nn.Module):
     """Runs an ensemble's branches one by one, each only on the inputs still in doubt. Use `early_exit`.
 

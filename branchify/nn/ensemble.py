@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.pickling import stored
+from branchify.core.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.errors import BranchifyError
 from branchify.nn.heads import MeanHead
-from branchify.nn.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.nn.plan import Plan
-from branchify.nn.timm_interface import TimmInterface
+from branchify.nn.timm.interface import TimmInterface
 
 
+@stored
 class Ensemble(TimmInterface):
     """A shared trunk, N branches and a head that combines their outputs. Make one with `transform`."""
 

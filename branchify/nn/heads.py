@@ -6,16 +6,19 @@ Axes after the classes are pixels, and each pixel is combined on its own.
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.pickling import stored
 from branchify.nn.plan import Cost
 
 ATTENTION_WIDTH = 8
 
 
+@stored
 class MeanHead(nn.Module):
     def forward(self, members: Tensor) -> Tensor:
         return members.mean(0)
 
 
+@stored
 class LinearHead(nn.Module):
     """A linear layer reads all the logits of an image and gives each branch a weight."""
 
@@ -28,6 +31,7 @@ class LinearHead(nn.Module):
         return _weighted_sum(members, self.gate(side_by_side).movedim(-1, 0))
 
 
+@stored
 class AttentionHead(nn.Module):
     """A branch's weight is the attention that the mean logits pay to its own."""
 

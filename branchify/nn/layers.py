@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.pickling import stored
 from branchify.errors import BranchifyError
 
 
+@stored
 class GroupedLinear(nn.Module):
     """A linear layer in independent groups: a grouped 1x1 conv for channels-last tensors."""
 
@@ -57,6 +59,7 @@ class GroupedLinear(nn.Module):
 _running_block: ContextVar[tuple[nn.Module, Callable[..., Any]] | None] = ContextVar("block", default=None)
 
 
+@stored
 class GradientHook:
     """As a forward hook, it does what `tensor.register_hook(hook)` did in the source's forward."""
 
@@ -76,6 +79,7 @@ class GradientHook:
         return GradientHook, (None,)
 
 
+@stored
 class Scope(nn.Module):
     """Stands in for a block of the source, so that the layers inside keep their names.
 

@@ -12,14 +12,16 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from branchify._utils.checks import check_number
+from branchify._utils.pickling import stored
+from branchify.core.endings import ending_in_history, within_zero_and_one
+from branchify.core.outputs import is_one_pixel
+from branchify.core.task import CLASS_AXIS, Task, TaskKind
 from branchify.errors import BranchifyError
-from branchify.nn.endings import ending_in_history, within_zero_and_one
-from branchify.nn.outputs import is_one_pixel
-from branchify.nn.task import CLASS_AXIS, Task, TaskKind
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
 
+@stored
 class SelfDistillationLoss(nn.Module):
     """The sum over branches of a supervised loss and `alpha * t^2 * KL(teacher || branch)`, each a mean.
 

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from branchify._utils.pickling import stored
 
+
+@stored
 class PreActBlock(nn.Module):
     """A pre-activation residual block, with the stride on its second conv as the paper has it."""
 
@@ -22,6 +25,7 @@ class PreActBlock(nn.Module):
         return torch.add(self.conv2(torch.relu(self.bn2(y))), self.shortcut_bn(self.shortcut(x)))
 
 
+@stored
 class DenseLayer(nn.Module):
     def __init__(self, inputs: int, growth: int) -> None:
         super().__init__()

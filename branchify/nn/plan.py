@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from branchify._utils.pickling import stored
 
+
+@stored
 @dataclass(frozen=True)
 class Cost:
     """Parameters, and for one image the MACs and output values of all convs and matrix products."""
@@ -17,6 +20,7 @@ class Cost:
         return Cost(self.params + other.params, self.macs + other.macs, self.activations + other.activations)
 
 
+@stored
 @dataclass(frozen=True)
 class LayerPlan:
     """The channels and groups of one conv or linear layer, under its path in the source."""
@@ -27,6 +31,7 @@ class LayerPlan:
     groups: int
 
 
+@stored
 @dataclass(frozen=True)
 class Stage:
     """A run of the source's layers at one resolution, named after the module that starts it."""
@@ -38,6 +43,7 @@ class Stage:
     cost: Cost
 
 
+@stored
 @dataclass(frozen=True)
 class Part:
     """The trunk or one branch, as built."""
@@ -51,6 +57,7 @@ class Part:
         return [layer for layer in self.layers if layer.path in paths]
 
 
+@stored
 @dataclass(frozen=True)
 class Deviation:
     """A place where the ensemble differs from what was asked for, and why."""
@@ -59,6 +66,7 @@ class Deviation:
     reason: str
 
 
+@stored
 @dataclass(frozen=True)
 class FitReport:
     """How closely `init="fit"` followed the source on inputs that it held out, before any training."""
@@ -76,6 +84,7 @@ class FitReport:
         )
 
 
+@stored
 @dataclass(frozen=True)
 class Plan:
     """The split, widths and groups of an ensemble, and every deviation with its reason."""

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from branchify.nn.outputs import as_rows, main_output
+from branchify._utils.pickling import stored
+from branchify.core.outputs import as_rows, main_output
 
 SCORES = ("top probability", "normalised logit")
 _NORM = 4
@@ -14,6 +15,7 @@ _NORM = 4
 _LOWEST_LOGIT = -1e4
 
 
+@stored
 class Decision(NamedTuple):
     label: Tensor  # (B,), the likeliest class
     probs: Tensor  # (B, classes), after temperature scaling
@@ -23,6 +25,7 @@ class Decision(NamedTuple):
     novelty: Tensor  # (B,), in standard deviations above the validation data's mean
 
 
+@stored
 class Predictor(nn.Module):
     """A classifier, `model`, and the thresholds that turn its logits into decisions. Use `calibrate`."""
 

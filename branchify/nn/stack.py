@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from branchify.nn.info import ModelInfo, task_of
-from branchify.nn.outputs import main_output, map_outputs, stack_members, with_batch_axis
-from branchify.nn.task import CLASS_AXIS, Task, TaskKind
+from branchify._utils.pickling import stored
+from branchify.core.info import ModelInfo, task_of
+from branchify.core.outputs import main_output, map_outputs, stack_members, with_batch_axis
+from branchify.core.task import CLASS_AXIS, Task, TaskKind
 
 
+@stored
 class Stack(nn.Module):
     """Whole models whose probabilities, or numbers, are mixed by weight. Make one with `stacking.stack`."""
 

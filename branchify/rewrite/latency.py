@@ -10,9 +10,9 @@ from torch import nn
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import first_weight
 from branchify._utils.timing import ratio, take_turns
-from branchify.bench.workloads import random_images, settled, throughput_batch
+from branchify.engines.optimize import optimize
+from branchify.engines.workloads import random_images, settled, throughput_batch
 from branchify.errors import BranchifyError
-from branchify.inference.optimize import optimize
 from branchify.nn.plan import Deviation
 from branchify.rewrite.solve.planner import Planner
 from branchify.rewrite.solve.scheme import Scheme

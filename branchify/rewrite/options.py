@@ -13,8 +13,8 @@ from branchify._utils.checks import (
     check_sequence,
     check_tolerance,
 )
+from branchify.engines.accelerate import ENGINES
 from branchify.errors import BranchifyError
-from branchify.inference.accelerate import ENGINES
 
 WIDTHS = ("parity", "paper", "latency", "legacy")
 HEADS = ("mean", "linear", "attention")

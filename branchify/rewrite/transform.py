@@ -12,12 +12,12 @@ from branchify._utils.checks import check_input_size
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import default_input_size, first_weight, unwrap
 from branchify._utils.randomness import OwnRandomness
+from branchify.core.info import ModelInfo
+from branchify.engines.accelerate import Engine
 from branchify.errors import BranchifyError
-from branchify.inference.accelerate import Engine
 from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import make_head
-from branchify.nn.info import ModelInfo
 from branchify.nn.predictor import Predictor
 from branchify.rewrite.analyse.predictions import task_in_trace
 from branchify.rewrite.analyse.rules import is_leaf

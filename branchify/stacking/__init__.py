@@ -1,6 +1,6 @@
 """Turn the checkpoints of any classifier into a better model. These names are the public interface."""
 
-from branchify.nn.norms import refresh_norms
+from branchify.core.norms import refresh_norms
 from branchify.nn.stack import Stack
 from branchify.stacking.collect import Collector, cyclic
 from branchify.stacking.combine import average, stack

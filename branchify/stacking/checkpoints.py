@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from branchify._utils.introspect import private_copy, tensors_of, unwrap
+from branchify.core.batches import forward
 from branchify.errors import BranchifyError
-from branchify.nn.batches import forward
 from branchify.stacking.decoding import decoded
 from branchify.stacking.matching import Matcher, State, slots
 from branchify.stacking.reading import read

@@ -18,7 +18,7 @@ from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import check_count, check_path
 from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError
-from branchify.serialization.checksum import checksum_entry
+from branchify.files.checksum import checksum_entry
 from branchify.stacking.reading import FORMAT_VERSION, SNAPSHOT_NOTE
 
 _FLOOR = 0.01  # of the highest rate

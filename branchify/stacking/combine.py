@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from branchify._utils.introspect import first_weight
+from branchify.core.batches import Batches
+from branchify.core.info import ModelInfo
+from branchify.core.norms import refresh_norms
+from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
-from branchify.nn.batches import Batches
-from branchify.nn.info import ModelInfo
-from branchify.nn.norms import refresh_norms
 from branchify.nn.stack import Stack
-from branchify.nn.task import Task, TaskKind
 from branchify.stacking.checkpoints import Checkpoint, Checkpoints, is_continuous, put
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.matching import State, slots

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.checks import check_choice, check_count
+from branchify.core.batches import Batches, repeatable
+from branchify.core.norms import batch_norms
+from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
-from branchify.nn.batches import Batches, repeatable
-from branchify.nn.norms import batch_norms
-from branchify.nn.task import Task, TaskKind
 from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.combine import build_average
 from branchify.stacking.comparison import Candidate, Comparison

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from branchify.core.batches import Batches
+from branchify.core.info import ModelInfo
+from branchify.core.task import Task
 from branchify.errors import BranchifyError
-from branchify.nn.batches import Batches
-from branchify.nn.info import ModelInfo
-from branchify.nn.task import Task
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import build_average, build_stack
 from branchify.stacking.scores import Scores

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import check_count
 from branchify._utils.introspect import first_weight, private_copy, unwrap
+from branchify.core.batches import Batches, first_and_all, inputs_of, repeatable
+from branchify.core.info import ModelInfo
+from branchify.core.norms import batch_norms, refresh_norms
+from branchify.core.task import TaskKind
 from branchify.errors import BranchifyError
-from branchify.nn.batches import Batches, first_and_all, inputs_of, repeatable
-from branchify.nn.info import ModelInfo
-from branchify.nn.norms import batch_norms, refresh_norms
-from branchify.nn.task import TaskKind
 from branchify.stacking.listing import Paths
 from branchify.stacking.teachers import Teachers
 from branchify.stacking.weighting import Numbers

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from branchify._utils.checks import check_path, check_sequence
 from branchify.errors import BranchifyError
-from branchify.serialization.run_files import SNAPSHOTS
+from branchify.files.run_files import SNAPSHOTS
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 RESULT_NOTE = "branchify.stacked"  # marks what `branchify stack` wrote, which is not stacked again

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import check_count
 from branchify._utils.rows import row_slices
+from branchify.core.batches import Batches, first_and_all, inputs_of, repeatable
+from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
-from branchify.nn.batches import Batches, first_and_all, inputs_of, repeatable
 from branchify.nn.stack import mix
-from branchify.nn.task import Task, TaskKind
 from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.fitting import MixedLoss, MixedNLL, MixedSquaredError
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files

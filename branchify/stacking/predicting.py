@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from branchify.core.batches import Batches, first_and_all, forward, inputs_of, labels_of
+from branchify.core.task import CLASS_AXIS, Task
 from branchify.errors import BranchifyError
-from branchify.nn.batches import Batches, first_and_all, forward, inputs_of, labels_of
-from branchify.nn.task import CLASS_AXIS, Task
 
 PIXELS_KEPT = 1024  # of each input: whole masks from every checkpoint would not fit in memory
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from branchify.errors import BranchifyError, summarise
-from branchify.serialization.checksum import warn_if_changed
+from branchify.files.checksum import warn_if_changed
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.unpickle import unpickle
 

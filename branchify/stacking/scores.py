@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from branchify.core.task import CLASS_AXIS, Task
 from branchify.errors import BranchifyError
 from branchify.metrics.classification import binned, mean_gap
-from branchify.nn.task import CLASS_AXIS, Task
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.introspect import convs_of, default_input_size
+from branchify.core.batches import forward
+from branchify.core.info import ModelInfo, task_of
+from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
-from branchify.nn.batches import forward
-from branchify.nn.info import ModelInfo, task_of
-from branchify.nn.task import Task, TaskKind
 
 
 def task_shown(

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from branchify._utils.introspect import first_weight
+from branchify.core.info import ModelInfo
+from branchify.core.outputs import main_output, with_batch_axis
+from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError, summarise
-from branchify.nn.info import ModelInfo
-from branchify.nn.outputs import main_output, with_batch_axis
 from branchify.nn.stack import mix
-from branchify.nn.task import Task, TaskKind
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import LEAST_NORM_KEPT, build_average, shares_of
 from branchify.stacking.listing import Paths, list_files

@@ -3,7 +3,7 @@ import torch
 
 import branchify
 from branchify._utils import timing
-from branchify.bench.workloads import peak_bytes, settled, training_step
+from branchify.engines.workloads import peak_bytes, settled, training_step
 from tests.support import SIGNAL, SMALL, TwoHeads, UNet, same_weights, signal_net, small_net
 
 DEVICES = [

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import branchify
-from branchify.inference import accelerate
+from branchify.engines import accelerate
 from branchify.rewrite import latency
 from tests.support import SMALL, small_net
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from branchify import BranchifyError
+from branchify.core.preprocessing import Preprocessing
+from branchify.core.task import Task
 from branchify.data.augment import Augment
-from branchify.nn.preprocessing import Preprocessing
-from branchify.nn.task import Task
 
 MASKS = Task(ignore_index=255)
 UNCHANGED = Preprocessing((1, 8, 8), (0,), (1 / 255,))

@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 from branchify import BranchifyError
+from branchify.core.preprocessing import Preprocessing
 from branchify.data import images
 from branchify.data.datasets import Sample, open_dataset
 from branchify.data.depth import find_pixel_range
 from branchify.data.images import Images, open_image
-from branchify.nn.preprocessing import Preprocessing
 
 LEVELS = np.arange(256).reshape(16, 16)
 SIGNED = {"tiffinfo": {339: 2}}

@@ -6,9 +6,10 @@ import torch
 from PIL import Image
 
 from branchify import BranchifyError
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.nn.preprocessing import Preprocessing
+from branchify.data.options import LabelOptions
 
 GREY = Preprocessing((1, 2, 2), (0,), (1,))
 
@@ -26,7 +27,7 @@ def folder(tmp_path_factory):
 def read(folder):
     def read(text, **options):
         (folder / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return open_dataset(folder / "labels.csv", **options)
+        return open_dataset(folder / "labels.csv", LabelOptions(**options))
 
     return read
 

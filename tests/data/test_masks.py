@@ -6,9 +6,10 @@ import torch
 from PIL import Image
 
 from branchify import BranchifyError
+from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.nn.preprocessing import Preprocessing
+from branchify.data.options import LabelOptions
 
 BANDS = np.array([[0, 1, 2, 2]] * 2)
 PALETTE = [0, 0, 0, 200, 0, 0, 0, 200, 0] + [9] * 759
@@ -72,7 +73,7 @@ def test_a_label_file_may_list_masks(tmp_path):
 
 
 def test_a_model_with_one_output_gets_one_plane(tmp_path):
-    dataset = open_dataset(pairs(tmp_path, [[0, 255, 255, 0]] * 2), task="multilabel")
+    dataset = open_dataset(pairs(tmp_path, [[0, 255, 255, 0]] * 2), LabelOptions("multilabel"))
     assert (dataset.classes, first_batch(dataset)[1].tolist()) == (("255",), [[[0, 1, 1, 0]] * 2])
 
 

@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 from torch import nn
 
+from branchify.core.info import ModelInfo
+from branchify.core.preprocessing import Preprocessing
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import MeanHead
-from branchify.nn.info import ModelInfo
-from branchify.nn.preprocessing import Preprocessing
 
 COLOURS = ("red", "green", "blue")  # in the order of the channels, which is not that of the alphabet
 PREPROCESSING = Preprocessing((3, 8, 8), (0.4, 0.5, 0.6), (0.2, 0.25, 0.3), 0.8, "bicubic")

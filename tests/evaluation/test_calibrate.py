@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from branchify import BranchifyError, calibrate
-from branchify.evaluation.calibration.risk import fit_acceptance
-from branchify.nn.info import ModelInfo
+from branchify.core.info import ModelInfo
+from branchify.decide.risk import fit_acceptance
 from tests.support import SMALL, Apply, same_weights
 
 CLASSES = 6

@@ -16,9 +16,9 @@ from torchmetrics.functional import classification as tm
 
 import branchify
 from branchify import BranchifyError
-from branchify.evaluation.intervals import paired_difference
+from branchify.core.task import Task
+from branchify.metrics.intervals import paired_difference
 from branchify.nn.heads import LinearHead
-from branchify.nn.task import Task
 from tests.evaluation.support import (
     COLOURS,
     PREPROCESSING,

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import branchify
-from branchify.nn.preprocessing import Preprocessing
+from branchify.core.preprocessing import Preprocessing
 from tests.evaluation.support import colour_net, described, ensemble_of, pixel_net
 
 PAGE = (Path(__file__).parents[2] / "docs/own-loop.md").read_text(encoding="utf-8")

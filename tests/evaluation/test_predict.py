@@ -14,8 +14,8 @@ from torch import nn
 
 import branchify
 from branchify import BranchifyError
+from branchify.core.task import Task
 from branchify.data.datasets import open_dataset
-from branchify.nn.task import Task
 from tests.evaluation.support import (
     COLOURS,
     PREPROCESSING,

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import branchify
-from branchify.evaluation.report.charts import Axis
+from branchify.report.charts import Axis
 from tests.evaluation.support import colour_net, described, write_photo
 
 

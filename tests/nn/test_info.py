@@ -5,9 +5,9 @@ from torch import nn
 
 import branchify
 from branchify import BranchifyError
-from branchify.nn.info import ModelInfo, task_of
-from branchify.nn.preprocessing import Preprocessing
-from branchify.nn.task import Task
+from branchify.core.info import ModelInfo, task_of
+from branchify.core.preprocessing import Preprocessing
+from branchify.core.task import Task
 from tests.support import Apply
 
 INFO = ModelInfo(

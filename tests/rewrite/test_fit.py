@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import branchify
 from branchify import BranchifyError, metrics
-from branchify.nn.task import Task
+from branchify.core.task import Task
 from branchify.rewrite.fit import fitter
 from branchify.rewrite.fit import inputs as fit_inputs
 from branchify.rewrite.fit.agreement import compare

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import branchify
 from branchify import BranchifyError, stacking
-from branchify.nn.info import ModelInfo
+from branchify.core.info import ModelInfo
 from branchify.stacking import outputs
 from tests.stacking.support import batches, net, trained, write
 from tests.support import Apply

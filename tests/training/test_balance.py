@@ -5,8 +5,8 @@ import pytest
 import torch
 from sklearn.utils.class_weight import compute_class_weight
 
-from branchify.nn.task import Task
-from branchify.training.balance import class_weights, count_classes, epoch_order
+from branchify.core.task import Task
+from branchify.workflows.train.balance import class_weights, count_classes, epoch_order
 from tests.training.support import make_folder, train
 
 LABELS = torch.tensor([0] * 900 + [1] * 90 + [2] * 10)

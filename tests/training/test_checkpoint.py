@@ -12,7 +12,7 @@ from torch import nn
 
 import branchify
 from branchify import BranchifyError
-from branchify.nn.info import ModelInfo
+from branchify.core.info import ModelInfo
 from tests.support import same_weights, small_net
 from tests.training.support import COLOURS, FACTORY, make_folder, on_a_cpu, tiny_net, train
 

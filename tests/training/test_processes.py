@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import branchify
-from branchify.training.processes import make_fabric
+from branchify.workflows.train.processes import make_fabric
 from tests.support import same_weights
 from tests.training.support import FACTORY, on_a_cpu, train
 

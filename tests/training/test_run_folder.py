@@ -9,8 +9,8 @@ import pytest
 
 import branchify
 from branchify import BranchifyError, stacking
-from branchify.training import recipe, run_folder
-from branchify.training.loop import Trainer
+from branchify.workflows.train import recipe, run_folder
+from branchify.workflows.train.loop import Trainer
 from tests.support import same_weights, small_net
 from tests.training.support import FACTORY, on_a_cpu, tiny_net, train
 
@@ -80,7 +80,7 @@ def test_a_run_that_finishes_while_another_prepares_is_kept(data, tmp_path, monk
         train(data, tmp_path, tiny_net(), epochs=0, n=1)
         return tiny_net()
 
-    monkeypatch.setattr("branchify.training.source.build_for_training", rival_comes_first)
+    monkeypatch.setattr("branchify.workflows.train.source.build_for_training", rival_comes_first)
     with pytest.raises(BranchifyError, match="holds a run already"):
         train(data, tmp_path, epochs=0, n=2)
     assert len(branchify.load(tmp_path / "model.safetensors").branches) == 1

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import branchify
 from branchify import BranchifyError
-from branchify.nn.info import ModelInfo
+from branchify.core.info import ModelInfo
 from tests.support import Apply, UNet
 from tests.training.support import COLOURS, FACTORY, make_folder, make_masks, on_a_cpu, tiny_net, train
 
@@ -145,7 +145,7 @@ def test_masks_are_learned(outputs, auxiliary, masks, tmp_path):
         source, masks, tmp_path / "b", epochs=8, validate_every=8, balance="weights", **options
     )
     assert not any(map(torch.equal, before.parameters(), result.model.parameters()))
-    logits = branchify.nn.outputs.main_output(outputs_for(result, masks))
+    logits = branchify.core.outputs.main_output(outputs_for(result, masks))
     found = logits[:, 0] > 0 if outputs == 1 else logits.argmax(1) == 1
     files = (masks / name.replace("images", "masks") for name in result.evaluation.names)
     true = torch.stack([torch.tensor(np.array(Image.open(file))) == 1 for file in files])

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import branchify
 from branchify import BranchifyError, Evaluation, TrainingResult
 from branchify.data import images
-from branchify.training.loop import Trainer
-from branchify.training.recipe import PRESETS, fitted_to_run
+from branchify.workflows.train.loop import Trainer
+from branchify.workflows.train.recipe import PRESETS, fitted_to_run
 from tests.support import Apply, same_weights
 from tests.training.support import FACTORY, make_folder, on_a_cpu, tiny_net, train
 

@@ -7,8 +7,8 @@ import torch
 
 import branchify
 from branchify import Evaluation
-from branchify.nn.info import ModelInfo
-from branchify.training.run_folder import RunFolder
+from branchify.core.info import ModelInfo
+from branchify.workflows.train.run_folder import RunFolder
 from tests.support import same_weights
 from tests.training.support import make_folder, on_a_cpu, train
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from branchify.core.task import TaskKind
 from branchify.data.folders import name_key
 from branchify.data.label_files.cell_numbers import is_number, plain_if_whole, read_numbers
 from branchify.data.label_files.spreadsheet import Column
 from branchify.errors import BranchifyError
-from branchify.nn.task import TaskKind
 
 CLASS_TITLES = {"label", "labelid", "labelname", "class", "classid", "classname", "category", "categoryid"}
 TAG_TITLES = {"tag", "tags"}

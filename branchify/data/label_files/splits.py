@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from branchify.core.task import Task
 from branchify.data.folders import UNSPLIT, split_named
 from branchify.data.label_files.cell_labels import Labels, read_labels, require_values, typed_key
 from branchify.data.label_files.column_roles import Roles, assign_roles
@@ -17,7 +18,6 @@ from branchify.data.labelled import LabelledData
 from branchify.data.masks import with_masks
 from branchify.data.samples import Mask, Sample
 from branchify.errors import BranchifyError
-from branchify.nn.task import Task
 
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _USUAL_ROWS = 5  # where labels have this many, one with a single row stands out

@@ -6,7 +6,7 @@ from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
 
-from branchify.nn.preprocessing import Preprocessing
+from branchify.core.preprocessing import Preprocessing
 
 
 def make_resize(preprocessing: Preprocessing) -> Callable[[Image.Image], Tensor]:

@@ -5,10 +5,10 @@ from math import prod
 
 from torch import Tensor, fx, nn
 
+from branchify.core.endings import ending_of
+from branchify.core.outputs import main_output
+from branchify.core.task import CLASS_AXIS, Task
 from branchify.errors import BranchifyError
-from branchify.nn.endings import ending_of
-from branchify.nn.outputs import main_output
-from branchify.nn.task import CLASS_AXIS, Task
 from branchify.rewrite.analyse.rules.registry import operation_name
 from branchify.rewrite.analyse.stages import Outline
 from branchify.rewrite.trace.classifier import logits_node, output_nodes, returned

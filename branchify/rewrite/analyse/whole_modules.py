@@ -2,7 +2,7 @@
 
 from torch import fx, nn
 
-from branchify.nn.operations import expect
+from branchify.nn.programs.operations import expect
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.trace.node_facts import Call, facts
 

@@ -12,7 +12,7 @@ from torch import nn
 from branchify._utils.introspect import tensors_of
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.plan import Deviation, describe_deviations
-from branchify.nn.subnet import Subnet
+from branchify.nn.programs.subnet import Subnet
 from branchify.rewrite.build.hooks import copy_hooks, untraced_hooks
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, storage

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from branchify._utils.introspect import first_weight, private_copy, tensors_of
 from branchify.nn.layers import GroupedLinear, Scope
-from branchify.nn.subnet import Subnet
+from branchify.nn.programs.subnet import Subnet
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.whole_modules import kept_whole

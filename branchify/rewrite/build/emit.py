@@ -6,8 +6,8 @@ from typing import Any
 from torch import fx, nn
 from torch.fx.node import map_aggregate, map_arg
 
-from branchify.nn.operations import function_names
-from branchify.nn.program import Block, Program, Ref, Step, steps_in
+from branchify.nn.programs.operations import function_names
+from branchify.nn.programs.steps import Block, Program, Ref, Step, steps_in
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.split import Cut
 from branchify.rewrite.analyse.whole_modules import kept_whole

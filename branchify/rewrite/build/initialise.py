@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import own_tensors
 from branchify.errors import BranchifyError
-from branchify.models.untrained import untrained_tensors
+from branchify.zoo.untrained import untrained_tensors
 
 _ENOUGH_VALUES = 2**18  # to read a spread to half a percent
 _RESET = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}

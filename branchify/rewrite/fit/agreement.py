@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from branchify.core.task import CLASS_AXIS, Task
 from branchify.nn.plan import FitReport
-from branchify.nn.task import CLASS_AXIS, Task
 
 POOR_AGREEMENT = 0.8
 POOR_EXPLAINED = 0.7

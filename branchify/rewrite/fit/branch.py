@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from branchify._utils.introspect import is_intercepted
-from branchify.nn.subnet import Subnet
+from branchify.nn.programs.subnet import Subnet
 from branchify.rewrite.build.initialise import FreshWeights
 from branchify.rewrite.fit.linear_maps import LinearMap, linear_map
 from branchify.rewrite.fit.norms import NormStatistics, is_batch_norm, rescale

@@ -12,12 +12,12 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight
+from branchify.core.info import task_of
+from branchify.core.outputs import main_output, with_batch_axis
+from branchify.core.task import Task
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.ensemble import Ensemble
-from branchify.nn.info import task_of
-from branchify.nn.outputs import main_output, with_batch_axis
 from branchify.nn.plan import Deviation, FitReport
-from branchify.nn.task import Task
 from branchify.rewrite.build.builder import Builder
 from branchify.rewrite.build.inherit import InheritedWeights
 from branchify.rewrite.fit.agreement import compare, warn_if_poor

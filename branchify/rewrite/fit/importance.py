@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from branchify.nn.outputs import map_outputs
-from branchify.nn.subnet import Subnet
+from branchify.core.outputs import map_outputs
+from branchify.nn.programs.subnet import Subnet
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.widths import Space
 from branchify.rewrite.build.inherit import layout

@@ -13,8 +13,8 @@ from torch.utils.data import Dataset, IterableDataset
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight, spatial_rank
+from branchify.core.batches import inputs_of
 from branchify.errors import BranchifyError
-from branchify.nn.batches import inputs_of
 from branchify.rewrite.trace.supported import require_cnn
 
 LEAST_INPUTS = 8

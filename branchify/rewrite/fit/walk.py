@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from branchify.nn.operations import functions
-from branchify.nn.subnet import Ref, Step, Subnet
+from branchify.nn.programs.operations import functions
+from branchify.nn.programs.steps import Ref, Step
+from branchify.nn.programs.subnet import Subnet
 from branchify.rewrite.trace.node_facts import tensors_in
 
 LiveResults = dict[int, Any]  # for one batch, the results of the steps that are still to be read

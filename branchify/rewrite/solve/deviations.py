@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from branchify.nn.operations import expect
 from branchify.nn.plan import Deviation
+from branchify.nn.programs.operations import expect
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.analyse.whole_modules import kept_whole

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
+from branchify.core.outputs import main_output
 from branchify.errors import BranchifyError
-from branchify.nn.operations import expect
-from branchify.nn.outputs import main_output
+from branchify.nn.programs.operations import expect
 from branchify.rewrite.trace.node_facts import DoesNotRun, facts, storage, tensors_in
 from branchify.rewrite.trace.supported import SUPPORTED
 

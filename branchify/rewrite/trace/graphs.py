@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import advice_on_input_size, eager_copy, first_weight, format_size
+from branchify.core.outputs import main_output
 from branchify.errors import BranchifyError, summarise
-from branchify.nn.outputs import main_output
 from branchify.rewrite.trace.classifier import (
     count_classes,
     keep_eval_logits,

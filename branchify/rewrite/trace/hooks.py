@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from branchify._utils.closures import rebound
 from branchify._utils.introspect import hook_tables
-from branchify.nn.operations import expect
+from branchify.nn.programs.operations import expect
 from branchify.rewrite.trace.node_facts import DoesNotRun, Untraceable, facts
 
 Hook = Callable[..., Any]

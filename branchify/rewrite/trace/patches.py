@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
-from branchify.nn.operations import functions
+from branchify.nn.programs.operations import functions
 from branchify.rewrite.trace.proxy import ValueProxy, is_instance, length, values_of
 
 # fx patches nn.Module for the whole process, so two traces at once would undo each other's patches.

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
-from branchify.nn.operations import expect
+from branchify.nn.programs.operations import expect
 from branchify.rewrite.trace.node_facts import DoesNotRun, Untraceable, facts
 from branchify.rewrite.trace.size_tests import SITE, Site, compares_two_maps
 

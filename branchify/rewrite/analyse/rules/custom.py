@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import tensors_of
 from branchify.errors import BranchifyError
-from branchify.nn.operations import function_names
+from branchify.nn.programs.operations import function_names
 from branchify.rewrite.analyse.rules.pointwise import channel_counts_in, tie_broadcast
 from branchify.rewrite.analyse.rules.registry import Connection, Dims, Op, ResizableLayer, rule
 from branchify.rewrite.analyse.widths import Dim, fix, new_width, size_of

@@ -9,7 +9,7 @@ from torch.fx.node import map_arg
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from branchify.nn.operations import function_names
+from branchify.nn.programs.operations import function_names
 from branchify.rewrite.analyse.widths import Dim, Width, fix, spaces_in
 from branchify.rewrite.trace.node_facts import evaluate, facts
 

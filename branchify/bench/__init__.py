@@ -1,1 +1,0 @@
-"""Time a model beside its source."""

@@ -1,0 +1,173 @@
+"""All that is known about a model beside its layers, as one record that travels with it."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from branchify._utils.checks import InputSize
+from branchify._utils.introspect import first_weight, private_copy
+from branchify.core.outputs import main_output, with_batch_axis
+from branchify.core.preprocessing import Preprocessing
+from branchify.core.task import Task
+from branchify.errors import BranchifyError
+
+M = TypeVar("M", bound=nn.Module)
+
+INFO_VERSION = 1
+_RECORD = "_branchify_info"
+# Users and timm read and set these as attributes of the model, so that is where they are kept.
+_ATTRIBUTES = (
+    "num_classes",
+    "class_names",
+    "preprocessing",
+    "held_out_from",
+    "pretrained_cfg",
+    "default_cfg",
+)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """`ModelInfo.of(source).attach_to(result)` hands it on. None means that it is not known."""
+
+    num_classes: int | None = None
+    class_names: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    input_size: InputSize | None = None  # that the model was planned for
+    task: Task | None = None
+    label_columns: tuple[str, ...] | None = None  # those that it learned, if the labels were a CSV file
+    mask_values: tuple[int, ...] | None = None  # each class's pixel value in the masks that it learned
+    calibration: dict[str, Any] | None = None  # what `calibrate` promised, and on how much data
+    held_out_from: str | None = None  # the fingerprint of the data, if `train` had to divide it
+    chosen_on: str | None = None  # that of the data whose validation labels picked this epoch
+    pretrained_cfg: dict[str, Any] | None = None
+    default_cfg: dict[str, Any] | None = None
+    libraries: dict[str, str] | None = None  # the versions that wrote the file that it came from
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "ModelInfo":
+        own = vars(model)
+        attributes = {name: own[name] for name in _ATTRIBUTES if name in own}
+        return cls.from_dict(own.get(_RECORD, {}) | attributes)
+
+    def attach_to(self, model: M) -> M:
+        """Stores plain data alone, so the model can still be pickled and opened without branchify."""
+        record = self.to_dict()
+        attributes = {name: record.pop(name) for name in _ATTRIBUTES if name in record}
+        if self.preprocessing is not None:
+            attributes.setdefault("held_out_from", None)
+        vars(model).update(attributes | {_RECORD: record})
+        return model
+
+    def to_dict(self) -> dict[str, Any]:
+        record = asdict(self) | {"version": INFO_VERSION}
+        if self.class_names is not None:
+            record["class_names"] = list(self.class_names)
+        if self.preprocessing is not None:
+            record["preprocessing"] = self.preprocessing.timm_arguments()
+            record["pixel_range"] = self.preprocessing.pixel_range
+        return {name: value for name, value in record.items() if value is not None}
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "ModelInfo":
+        if record.get("version", INFO_VERSION) > INFO_VERSION:
+            raise BranchifyError("A newer branchify described this model. Update branchify to use it.")
+        known: dict[str, Any] = {field.name: copy.deepcopy(record.get(field.name)) for field in fields(cls)}
+        known["class_names"] = _class_names(known["class_names"])
+        for name in ("input_size", "label_columns", "mask_values"):
+            known[name] = None if known[name] is None else tuple(known[name])
+        known["task"] = known["task"] and Task(**known["task"])
+        known["preprocessing"] = _preprocessing(known["preprocessing"], record.get("pixel_range"))
+        return cls(**known)
+
+    def with_changes(self, **changes: Any) -> "ModelInfo":
+        return replace(self, **changes)
+
+
+def forget_classes(model: nn.Module) -> None:
+    """Drop what was true only of a classifier that has been replaced."""
+    vars(model).pop("class_names", None)
+    stale = ("calibration", "chosen_on", "label_columns", "mask_values")
+    vars(model)[_RECORD] = {k: v for k, v in vars(model).get(_RECORD, {}).items() if k not in stale}
+
+
+def note_libraries(model: M, libraries: dict[str, str]) -> M:
+    """Sets that one field, and leaves the attributes of a user's own model exactly as they are."""
+    vars(model)[_RECORD] = vars(model).get(_RECORD, {}) | {"libraries": libraries}
+    ModelInfo.from_dict(vars(model)[_RECORD])  # refuses a record from a newer version
+    return model
+
+
+def plain_attribute(model: nn.Module, name: str) -> Any:
+    """Class names or preprocessing that were set as arrays, as data that a file can hold. Else None."""
+    return ModelInfo.of(model).to_dict().get(name) if name in ("class_names", "preprocessing") else None
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_without_arrays, value))
+    return _without_arrays(value.tolist()) if hasattr(value, "tolist") else value
+
+
+def _class_names(given: Any) -> tuple[str, ...] | None:
+    """In the order of the outputs, from a sequence, {index: name} or {name: index}."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        indices = [str(index) for index in range(len(given))]
+        # JSON turns the keys of a dict into text, so numbers as values are the surer sign.
+        by_value = {str(index): name for name, index in given.items() if isinstance(index, Integral)}
+        by_key = {str(index): name for index, name in given.items()}
+        for names in (by_value, by_key):
+            if names.keys() == set(indices):
+                return tuple(_without_arrays(names[index]) for index in indices)
+    elif isinstance(given, Iterable) and not isinstance(given, str | set | frozenset):
+        return tuple(map(_without_arrays, given))
+    warnings.warn(
+        "The model's class_names do not say which output has which name, and are ignored. "
+        "Set them to a list, in the order of the outputs.",
+        stacklevel=2,
+    )
+    return None
+
+
+def _preprocessing(arguments: object, pixel_range: object) -> Preprocessing | None:
+    """A user's own model may have an attribute of this name that means something else."""
+    if not isinstance(arguments, dict) or not {"input_size", "mean", "std"} <= arguments.keys():
+        return None
+    given = arguments | {"pixel_range": pixel_range}
+    values = {field.name: _without_arrays(given.get(field.name)) for field in fields(Preprocessing)}
+    size = values["input_size"] = _with_channels(values["input_size"], values["mean"])
+    for name in ("mean", "std"):
+        if isinstance(values[name], Real):  # one number for every channel
+            values[name] = (values[name],) * size[0]
+    return Preprocessing(**{name: value for name, value in values.items() if value})
+
+
+def _with_channels(size: int | InputSize, mean: object) -> InputSize:
+    """timm also takes one side, or a height and a width."""
+    channels = len(mean) if isinstance(mean, tuple) else 3
+    if isinstance(size, int):
+        return channels, size, size
+    return (channels, *size) if len(size) == 2 and size[0] != channels else size
+
+
+def task_of(model: nn.Module, inputs: Tensor) -> Task:
+    """The task that the model records, else the one that its outputs show for a batch of `inputs`."""
+    if recorded := ModelInfo.of(model).task:
+        return recorded
+    like = first_weight(model)
+    with torch.inference_mode(False), torch.enable_grad():
+        # A compiled or foreign engine cannot be copied, and has no mode to set.
+        needs_copy = any(m.training for m in model.modules()) or like.is_inference()
+        probe = private_copy(model).eval() if needs_copy and like.numel() else model
+        sample = inputs[:2].detach().to(like.device, copy=True)
+        if sample.is_floating_point():
+            sample = sample.to(like.dtype).requires_grad_().clone()  # a model may change its input in place
+        return Task().seen_in(with_batch_axis(main_output(probe(sample)), len(sample)))

@@ -1,0 +1,1 @@
+"""Fit the thresholds by which a model abstains or exits early."""

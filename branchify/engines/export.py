@@ -1,0 +1,166 @@
+"""`branchify.export`: a model as an ONNX or torch.export file, checked before it is written."""
+
+import io
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from branchify._utils.atomic import write_atomically
+from branchify._utils.checks import InputSize, check_input_size, check_path
+from branchify._utils.introspect import private_copy
+from branchify.core.batches import Batches
+from branchify.core.info import ModelInfo
+from branchify.engines.capture import capture, ordinary_modes, quietly
+from branchify.engines.checking import TOLERANCES, Reference, Runner
+from branchify.engines.int8 import Int8Change, Quantizer
+from branchify.engines.interface import (
+    Served,
+    has_members,
+    input_size_of,
+    output_names,
+    tensors_in,
+    with_plain_containers,
+)
+from branchify.engines.onnx_engines import OnnxRuntime
+from branchify.engines.onnx_files import INFO_KEY
+from branchify.engines.onnx_graph import fits_in_onnx, require_onnx, to_onnx
+from branchify.engines.optimized import unoptimized
+from branchify.engines.staged import exits_early
+from branchify.errors import BranchifyError, summarise
+
+INT8_KEY = "int8"
+_CLIENT_KEYS = ("class_names", "preprocessing", "pixel_range", "task")
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    members: bool = False,
+    input_size: Sequence[int] | None = None,
+    int8: Batches | None = None,
+) -> float:
+    """Write a model in eval mode and float32, for batches of any size. A file at `path` is replaced.
+
+    Args:
+        model: An ensemble, a stack, a predictor or any CNN. It is left untouched.
+        path: Ends in .onnx, which needs the onnx extra, or in .pt2 for `torch.export.load`.
+        members: Add each branch's or member's outputs, with a leading axis of N, after the model's own.
+        input_size: One input's shape, such as (3, 224, 224). Defaults to what the model was made for.
+        int8: Batches to quantize an .onnx file with, as for `optimize`. The change in the predictions is
+            written to the file's metadata, under `int8`.
+
+    Returns:
+        The file's largest error, as a share of the largest output: at batches of 1 and 3, or on `int8`.
+
+    Raises:
+        BranchifyError: The model cannot be exported, or the file's outputs differ. Nothing is written then.
+    """
+    source, file = unoptimized(model), check_destination(path)
+    is_onnx = file.suffix.lower() == ".onnx"
+    if members and not has_members(source):
+        raise BranchifyError("Only an ensemble or a stack has members. Export it without them.")
+    if exits_early(source) and not is_onnx:
+        raise BranchifyError("A .pt2 file cannot skip branches. Export a model with early exit as .onnx.")
+    if is_onnx and not fits_in_onnx(source):
+        raise BranchifyError("The model's weights exceed the 2 GB of one ONNX file. Export it as .pt2.")
+    size = input_size_of(source) if input_size is None else check_input_size(input_size)
+    if int8 is not None and not is_onnx:
+        raise BranchifyError("int8 needs a file that ends in .onnx.")
+    quantizer = None if int8 is None else Quantizer(source, int8, size)
+    metadata = metadata_of(source, size)
+    with ordinary_modes(torch.device("cpu")):
+        served = Served(private_copy(source, "cpu").float(), members)
+        example = torch.randn(1, *size, generator=torch.Generator().manual_seed(0))
+        reference = Reference(served, (example,))
+        try:
+            with quietly():
+                content, run = (_as_onnx if is_onnx else _as_pt2)(served, example, reference, metadata)
+        except BranchifyError:
+            raise
+        except Exception as error:
+            raise BranchifyError(
+                f"The model cannot be written as {file.suffix} ({summarise(error.__cause__ or error)}). "
+                "Try the other format, or replace that operation."
+            ) from error
+        gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
+        if quantizer:
+            content, gap = _in_int8(content, quantizer, reference)
+    write_atomically(file, content)
+    return gap
+
+
+def check_destination(path: object) -> Path:
+    file = check_path(path)
+    if file.suffix.lower() not in (".onnx", ".pt2") or not file.parent.is_dir():
+        raise BranchifyError(f"{file} must end in .onnx or .pt2, in a folder that exists.")
+    if file.suffix.lower() == ".onnx":
+        require_onnx("Exporting to ONNX")
+    return file
+
+
+def metadata_of(model: nn.Module, size: InputSize) -> dict[str, str]:
+    """The model's record at the exported size, as JSON. What a client needs most has keys of its own."""
+    info = ModelInfo.of(model)
+    preprocessing = info.preprocessing and replace(info.preprocessing, input_size=size)
+    record = info.with_changes(input_size=size, preprocessing=preprocessing).to_dict()
+    entries = {name: record[name] for name in _CLIENT_KEYS if name in record}
+    return {name: json.dumps(value, default=str) for name, value in (entries | {INFO_KEY: record}).items()}
+
+
+def _as_onnx(
+    served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
+) -> tuple[bytes, Runner]:
+    names = _names(reference.run((example,)), served.members)
+    if exits_early(served.model):
+        from branchify.engines.staged_onnx import staged_onnx  # it imports the onnx extra
+
+        graph = staged_onnx(served.model, example, names, metadata)
+    else:
+        program = capture(served, (example,))
+        reference.cover(program)
+        graph = to_onnx(program, ["images"], names, metadata)
+    content = graph.SerializeToString()
+    return content, OnnxRuntime(content)
+
+
+def _in_int8(content: bytes, quantizer: Quantizer, reference: Reference) -> tuple[bytes, float]:
+    import onnx
+
+    quantized = quantizer.quantized(content)
+    run, graph = OnnxRuntime(quantized), onnx.load_from_string(quantized)
+    change = quantizer.change(lambda inputs: reference.structure.fill(run(inputs)))
+    graph.metadata_props.add(key=INT8_KEY, value=json.dumps(asdict(change)))
+    return graph.SerializeToString(), change.error
+
+
+def int8_change_of(file: Path) -> Int8Change:
+    import onnx
+
+    metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}
+    return Int8Change(**json.loads(metadata[INT8_KEY]))
+
+
+def _names(output: Any, with_members: bool) -> list[str]:
+    if not with_members:
+        return output_names(output)
+    names = output_names(output[0])
+    return [*names, *(["members"] if isinstance(output[0], Tensor) else (f"members_{n}" for n in names))]
+
+
+def _as_pt2(
+    served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
+) -> tuple[bytes, Runner]:
+    program, buffer = capture(served, (example,), with_plain_containers), io.BytesIO()
+    reference.cover(program)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, buffer, extra_files=metadata)
+    module = torch.export.load(io.BytesIO(buffer.getvalue())).module()
+    return buffer.getvalue(), lambda images: tensors_in(module(images.clone()))

@@ -1,0 +1,127 @@
+"""What an optimized or exported model takes and gives."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from branchify._utils.checks import InputSize, check_input_size
+from branchify._utils.introspect import default_input_size
+from branchify.core.info import ModelInfo
+from branchify.errors import BranchifyError
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.stack import Stack
+
+Tensors = tuple[Tensor, ...]
+_PLAIN_VALUES = (type(None), bool, int, float, str)
+
+
+def has_members(model: nn.Module) -> bool:
+    """Without its classifier an ensemble gives its branches' features as one tensor."""
+    return isinstance(model, Stack) or (isinstance(model, Ensemble) and model.num_classes != 0)
+
+
+def input_size_of(model: nn.Module) -> InputSize:
+    """The size that a model was trained at, else planned for, else configured with."""
+    info = ModelInfo.of(model)
+    if info.preprocessing:
+        return check_input_size(info.preprocessing.input_size)
+    if isinstance(model, Stack):
+        return input_size_of(model.members[0])
+    planned = (module.plan.input_size for module in model.modules() if isinstance(module, Ensemble))
+    return info.input_size or next(planned, None) or default_input_size(model)
+
+
+class Served(nn.Module):
+    """Gives the model's output, or with `members` that and the members' outputs from the same pass."""
+
+    def __init__(self, model: nn.Module, members: bool) -> None:
+        super().__init__()
+        self.model, self.members = model, members
+        self.eval()
+
+    def forward(self, images: Tensor) -> Any:
+        if not self.members:
+            output = self.model(images)
+            return output if has_members(self.model) else _logits_alone(output)
+        members = self.model(images, members=True)
+        if isinstance(self.model, Stack):
+            return self.model.combine(members), members
+        assert isinstance(self.model, Ensemble)
+        return self.model.combine(members, images.shape[0]), members
+
+
+def _logits_alone(output: Any) -> Any:
+    """Hugging Face's classifiers wrap their logits in a record, beside a loss and hidden states."""
+    return output.get("logits", output) if isinstance(output, dict) else getattr(output, "logits", output)
+
+
+class Repacked(nn.Module):
+    """The module, with `repack` applied to its output."""
+
+    def __init__(self, module: nn.Module, repack: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.module, self.repack = module, repack
+        self.training = False
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.repack(self.module(*inputs))
+
+
+def tensors_in(output: Any) -> Tensors:
+    return tuple(leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor))
+
+
+def with_plain_containers(output: Any) -> Any:
+    """Named tuples and records as dicts, which a file can hold without their classes."""
+    if (fields := _fields(output)) is not None:
+        return {name: with_plain_containers(value) for name, value in fields.items()}
+    if isinstance(output, tuple | list):
+        values = [with_plain_containers(value) for value in output]
+        return values if isinstance(output, list) else tuple(values)
+    return output
+
+
+def _fields(output: Any) -> Mapping[Any, Any] | None:
+    if isinstance(output, tuple) and hasattr(output, "_fields"):
+        return dict(zip(output._fields, output, strict=True))
+    return output if isinstance(output, Mapping) else None
+
+
+class Structure:
+    """The containers around an output's tensors. Engines give the tensors alone, and this puts them back."""
+
+    def __init__(self, output: Any) -> None:
+        leaves, self._spec = pytree.tree_flatten(output)
+        unknown = [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *_PLAIN_VALUES))]
+        if unknown or not tensors_in(output):
+            raise BranchifyError(
+                f"The model returns a {type((unknown or [output])[0]).__name__}. "
+                "Wrap it in a module that returns a tensor, or a tuple, dict or named tuple of tensors."
+            )
+        self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def fill(self, tensors: Iterable[Tensor]) -> Any:
+        remaining = iter(tensors)
+        leaves = [next(remaining) if leaf is Tensor else leaf for leaf in self._leaves]
+        return pytree.tree_unflatten(leaves, self._spec)
+
+
+def output_names(output: Any) -> list[str]:
+    """A name for each tensor: `logits` if it stands alone, else its key or field, else `output0` and on."""
+    return ["logits"] if isinstance(output, Tensor) else list(_names(output, ""))
+
+
+def _names(output: Any, path: str) -> Iterator[str]:
+    if isinstance(output, Tensor):
+        yield path
+    elif (fields := _fields(output)) is not None:
+        for key, value in fields.items():
+            yield from _names(value, f"{path}_{key}" if path else str(key))
+    elif isinstance(output, tuple | list):
+        for index, value in enumerate(output):
+            yield from _names(value, f"{path}_{index}" if path else f"output{index}")
+    elif not isinstance(output, _PLAIN_VALUES):  # a record that is registered with torch
+        for keys, value in pytree.tree_leaves_with_path(output):
+            yield from _names(value, (path + pytree.keystr(keys)).replace(".", "_").removeprefix("_"))

@@ -1,0 +1,78 @@
+"""Early exit in an engine. Engines want a fixed graph, so each stage is one, and Python routes the rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from branchify._utils.introspect import first_weight, format_size, private_copy
+from branchify.engines.accelerate import Settings, accelerate
+from branchify.engines.capture import ordinary_modes
+from branchify.engines.interface import Tensors
+from branchify.errors import BranchifyError, summarise
+from branchify.nn.early_exit import EarlyExit, run_stages
+from branchify.nn.predictor import Decision, Predictor
+
+ExitStage = tuple[nn.Module, Tensors]  # with an example of its inputs
+
+
+def exits_early(model: nn.Module) -> bool:
+    return isinstance(model.model if isinstance(model, Predictor) else model, EarlyExit)
+
+
+class Deciding(nn.Module):
+    """What a predictor does after its model."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.predictor = predictor
+
+    def forward(self, outputs: Tensor) -> Decision:
+        return self.predictor.decide(self.predictor.logits_from(outputs))
+
+
+def stages_of(model: nn.Module, example: Tensor) -> tuple[list[ExitStage], ExitStage | None]:
+    """A stage for each branch, and the decisions after them if the model is a predictor."""
+    own = private_copy(model).eval()
+    network = own.model if isinstance(own, Predictor) else own
+    assert isinstance(network, EarlyExit)
+    stages: list[ExitStage] = []
+    inputs: Tensors = (example,)
+    with ordinary_modes(first_weight(network).device):
+        for stage in network.stages():
+            stages.append((stage, inputs))
+            answer, *rest = _run(stage, inputs)
+            inputs = tuple(rest[1:])  # every row goes on, in doubt or not
+    if not isinstance(own, Predictor):
+        return stages, None
+    own.model = nn.Identity()
+    return stages, (Deciding(own), (answer,))
+
+
+def _run(stage: nn.Module, inputs: Tensors) -> Tensors:
+    try:
+        return tuple(stage(*(x.clone() for x in inputs)))
+    except Exception as error:
+        given = inputs[0]
+        found = f"inputs of {format_size(given.shape[1:])}" if isinstance(given, Tensor) else "the example"
+        raise BranchifyError(
+            f"The model does not run on {found} ({summarise(error)}). Give a batch that it takes."
+        ) from error
+
+
+class AcceleratedStages:
+    """Like `Accelerated`. The first stage runs for every input, so it chooses the engine for all."""
+
+    def __init__(self, model: nn.Module, example: Tensor, settings: Settings) -> None:
+        (first, *later), deciding = stages_of(model, example)
+        lead = accelerate(*first, settings)
+        self.engine, self.milliseconds, self.refusals = lead.engine, lead.milliseconds, lead.refusals
+        same_engine = replace(settings, engine=lead.engine)
+        self._stages = [lead, *(accelerate(*stage, same_engine) for stage in later)]
+        self._decide = deciding and accelerate(*deciding, Settings(lead.engine))
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor) -> Any:
+        answers, _ = run_stages(self._stages, x)
+        return self._decide(answers) if self._decide else answers

@@ -1,1 +1,0 @@
-"""Fit, on validation data, what a `Predictor` needs to keep its promises."""

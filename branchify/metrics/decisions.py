@@ -1,0 +1,59 @@
+"""What abstaining gains, and whether a calibrated model keeps its promises."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from branchify import metrics
+from branchify.metrics.classification import binned, mean_gap
+from branchify.metrics.intervals import share_interval
+from branchify.metrics.scorers.base import Row, Tally
+
+_CURVE_POINTS = 100
+_ROUNDING = 1e-3  # in standard deviations, between two engines that run one model
+
+
+def abstaining_scores(confidence: Tensor, errors: Tensor, risk: float) -> Row:
+    """`errors` is True for each wrong answer, or each image's loss."""
+    accepted, risks = metrics.risk_coverage(confidence, errors)
+    shares = torch.linspace(0, 1, _CURVE_POINTS + 1, dtype=accepted.dtype)[1:]
+    shown = torch.searchsorted(accepted, shares - 1e-9).unique()
+    scores: Row = {
+        "aurc": metrics.aurc(confidence, errors),
+        "random_aurc": errors.double().mean().item(),
+        "best_aurc": metrics.aurc(-errors.double(), errors),
+        "risk_coverage": {"accepted": accepted[shown].tolist(), "risk": risks[shown].tolist()},
+    }
+    if errors.dtype == torch.bool:
+        scores |= {"risk": risk, "accepted_at_risk": metrics.accepted_at_risk(confidence, errors, risk)}
+    return scores
+
+
+def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
+    def mean(name: str) -> float:
+        return decisions[name].double().mean().item()
+
+    accepted_errors = decisions["error"][decisions["accept"]]
+    accepts_any = len(accepted_errors) > 0
+    return {
+        "nll": mean("nll"),
+        "ece": mean_gap(*binned(decisions["confidence"], decisions["accuracy"])),
+        "brier": mean("brier"),
+        "accepted": mean("accept"),
+        "risk": accepted_errors.double().mean().item() if accepts_any else None,
+        "risk_interval": share_interval(accepted_errors) if accepts_any else None,
+        "promised_risk": promised.get("risk"),
+        "coverage": mean("covered"),
+        "coverage_interval": share_interval(decisions["covered"]),
+        "promised_coverage": promised.get("coverage"),
+        "set_size": mean("set_size"),
+        "on_calibration_data": _is_calibration_data(decisions["novelty"], promised),
+    }
+
+
+def _is_calibration_data(novelty: Tensor, promised: dict[str, Any]) -> bool:
+    """Novelty was standardised on that data, so there alone its mean is 0 and its deviation 1."""
+    deviation, mean = torch.std_mean(novelty.double(), correction=0)
+    is_standard = max(abs(mean.item()), abs(deviation.item() - 1)) < _ROUNDING
+    return is_standard and len(novelty) == promised.get("inputs")

@@ -1,0 +1,1 @@
+"""A forward as plain data, and the module that runs it."""

@@ -1,0 +1,1 @@
+"""The work behind each command: from paths and names to results and files."""

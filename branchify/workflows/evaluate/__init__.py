@@ -1,0 +1,1 @@
+"""`evaluate`: score a trained model on labelled images."""

@@ -1,0 +1,129 @@
+"""One pass of a model over a stream of images."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich import progress
+from rich.console import Console
+from torch import nn
+
+from branchify._utils.checks import MAX_BATCH, MAX_CLASSES, check_count
+from branchify.core.task import TaskKind
+from branchify.data.sources import Input, NamedImage, Sources, no_images
+from branchify.data.streaming import Decoded, ImageReader
+from branchify.errors import BranchifyError
+from branchify.metrics.observation import Answer
+from branchify.workflows.image_model import RunOrModel, Trained
+from branchify.workflows.predict.interpreters import interpreter_for
+from branchify.workflows.predict.mask_files import MaskFiles
+from branchify.workflows.predict.masks import Masks
+from branchify.workflows.predict.results import Prediction, Summary
+from branchify.workflows.predict.row_files import Row
+
+_BATCH, _BATCH_OF_MASKS = 32, 4
+_MOST_WARNINGS = 10
+
+
+class PredictionJob:
+    """Making one checks the arguments, the paths and the model. No image is read until it is iterated."""
+
+    def __init__(
+        self,
+        run: RunOrModel,
+        inputs: Sequence[Input | Iterable[Input]],
+        top_k: int,
+        batch_size: int | None,
+        source: nn.Module | None,
+        task: TaskKind | None,
+    ) -> None:
+        top_k = check_count("top_k", top_k, MAX_CLASSES, least=0)
+        batch_size = None if batch_size is None else check_count("batch_size", batch_size, MAX_BATCH)
+        self.sources, self.trained = Sources(inputs), Trained(run, source, task)
+        _warn_if_it_may_be_a_number(self.trained)
+        self.interpret = interpreter_for(self.trained, top_k)
+        self.batch_size = batch_size or (_BATCH_OF_MASKS if isinstance(self.interpret, Masks) else _BATCH)
+        self.summary = Summary()
+        # The fields that this model fills, with values that mean nothing.
+        blank = self.trained.example
+        blank = Answer(torch.zeros_like(blank.members), None, blank.decision)
+        fields = next(iter(self.interpret(blank, [(1, 1)])))
+        self.example_row: Row = {"image": "", **fields, "error": None}
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return (prediction for _, prediction in self._results())
+
+    def rows(self, folder: Path | None, show_progress: bool) -> Iterator[Row]:
+        """Plain values for a table. Masks are written into `folder`, and their rows name the files."""
+        if not isinstance(self.interpret, Masks):
+            return self._rows(None, show_progress)
+        if folder is None:
+            raise BranchifyError(
+                "This model gives masks, which are files. Name a folder for them with --out."
+            )
+        return self._rows(MaskFiles(folder, self.interpret), show_progress)
+
+    def _rows(self, mask_files: MaskFiles | None, show_progress: bool) -> Iterator[Row]:
+        results = self._results()
+        for source, prediction in _with_bar(results, self.sources) if show_progress else results:
+            row = {field: getattr(prediction, field) for field in self.example_row}
+            if mask_files and prediction.error is None:
+                paths = mask_files.write(source.short_name, row["prediction"], row["uncertainty"])
+                row["prediction"], row["uncertainty"] = map(str, paths)
+            yield row
+
+    def _results(self) -> Iterator[tuple[NamedImage, Prediction]]:
+        for batch in ImageReader(self.trained.preprocessing).batches(self.sources, self.batch_size):
+            predicted = self._predict([image for image in batch if image.error is None])
+            for image in batch:
+                prediction = next(predicted) if image.error is None else self._failed(image, image.error)
+                self.summary.count(prediction)
+                yield image.source, prediction
+        if not self.summary.images:
+            raise no_images()
+        if self.summary.errors > _MOST_WARNINGS:
+            warnings.warn(f"In all, {self.summary.errors:,} images have no prediction.", stacklevel=3)
+
+    def _predict(self, images: list[Decoded]) -> Iterator[Prediction]:
+        answer = self.trained.answer(torch.stack([each.pixels for each in images if each.pixels is not None]))
+        is_sound = self.trained.is_sound(answer)
+        are_sound = is_sound.transpose(0, 1).flatten(1).all(1).tolist()
+        if not all(are_sound):
+            answer = Answer(answer.members.where(is_sound, 0), answer.combined, answer.decision)
+        fields = self.interpret(answer, [image.size for image in images])
+        for image, own, sound in zip(images, fields, are_sound, strict=True):
+            if sound:
+                yield Prediction(image.source.name, **own)
+            else:
+                yield self._failed(image, f"The model gives NaN or infinity for {image.source.name}.")
+
+    def _failed(self, image: Decoded, error: str) -> Prediction:
+        if self.summary.errors < _MOST_WARNINGS:
+            warnings.warn(error, stacklevel=2)
+        # Not accepted, so that it reaches a person with the doubtful ones.
+        return Prediction(
+            image.source.name, accept=False if "accept" in self.example_row else None, error=error
+        )
+
+
+def _warn_if_it_may_be_a_number(trained: Trained) -> None:
+    is_plainly_a_choice = trained.task.gives_probabilities or len(trained.info.class_names or ()) == 2
+    if trained.outputs == 1 and not trained.knows_its_task and not is_plainly_a_choice:
+        warnings.warn(
+            "The model has one output and records no task, so the output is read as a logit for yes or no. "
+            "Say --task regression if it is a number, or --task multilabel (task= in Python).",
+            stacklevel=4,
+        )
+
+
+def _with_bar(
+    results: Iterator[tuple[NamedImage, Prediction]], sources: Sources
+) -> Iterator[tuple[NamedImage, Prediction]]:
+    console = Console(stderr=True, markup=False, highlight=False)
+    if not console.is_terminal:
+        yield from results
+        return
+    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        yield from bar.track(results, sources.total(), description="Predicting")

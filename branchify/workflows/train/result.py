@@ -1,0 +1,38 @@
+"""What `train` returns, and its verdict on branching."""
+
+from dataclasses import dataclass
+
+from branchify._utils.pickling import stored
+from branchify.metrics.evaluation import Evaluation
+from branchify.metrics.paired import PairedComparison, compare
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.predictor import Predictor
+
+
+@stored
+@dataclass(frozen=True, repr=False)
+class TrainingResult:
+    """The trained ensemble, and how it and the plain model did on the held-out images."""
+
+    model: Ensemble
+    evaluation: Evaluation
+    plain_evaluation: Evaluation | None
+    is_first_process: bool  # every process of a distributed run gets the result
+    best_epoch: int | None = None  # on validation images, counted from 1
+    predictor: Predictor | None = None  # the model, calibrated on the validation images
+    why_not_calibrated: str | None = None
+
+    @property
+    def comparison(self) -> PairedComparison | None:
+        """The ensemble against the plain model, image by image, if that was trained too."""
+        return None if self.plain_evaluation is None else compare(self.evaluation, self.plain_evaluation)
+
+    @property
+    def verdict(self) -> str | None:
+        """Whether branching helped, in a sentence."""
+        if (comparison := self.comparison) is None:
+            return None
+        return f"{comparison.verdict('Branching', 'the plain model')} This is one seed."
+
+    def __repr__(self) -> str:
+        return f"TrainingResult({self.evaluation}, verdict={self.verdict!r})"
