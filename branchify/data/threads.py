@@ -1,5 +1,6 @@
 """Decode ahead of the consumer in threads, which suffice since Pillow releases the GIL."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +8,12 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_MOST_THREADS = 8
+
+
+def usual_threads() -> int:
+    return min(os.cpu_count() or 1, _MOST_THREADS)
 
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
