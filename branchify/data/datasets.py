@@ -3,8 +3,6 @@
 import os
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -17,7 +15,7 @@ from branchify.core.task import TaskKind
 from branchify.data.folders import name_key
 from branchify.data.label_files.splits import open_label_file
 from branchify.data.labelled import LabelledData
-from branchify.data.layouts.class_folders import Classes, scan, scan_as_first_released
+from branchify.data.layouts.class_folders import Classes, scan
 from branchify.data.layouts.mask_folders import open_mask_folders
 from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample
@@ -62,12 +60,7 @@ def open_dataset(
         raise BranchifyError(
             f"Cannot list {error.filename}: {error.strerror}. Check its permissions."
         ) from error
-    return replace(dataset, first_reading=partial(_first_reading, root))
-
-
-def _first_reading(root: Path) -> LabelledData | None:
-    splits = scan_as_first_released(root)
-    return _class_folders(root, splits) if any(splits.values()) else None
+    return dataset
 
 
 def _class_folders(root: Path, splits: dict[str, Classes]) -> LabelledData:

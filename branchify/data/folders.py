@@ -6,11 +6,21 @@ import unicodedata
 from collections.abc import Iterator, Set
 from pathlib import Path
 
+from PIL import Image
+
 HEIC_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
-SUFFIXES = HEIC_SUFFIXES | {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
-}
+FIRST_SUFFIXES = frozenset(  # all that the first release read
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+)
+# Pictures that Pillow cannot read, or only as a preview. They are refused by name, and not passed over.
+FOREIGN_SUFFIXES = frozenset({".dcm", ".exr", ".jxl", ".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf"})
+_NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF"}  # of Pillow's formats
+SUFFIXES = frozenset(
+    {suffix for suffix, kind in Image.registered_extensions().items() if kind not in _NOT_PICTURES}
+    | FIRST_SUFFIXES
+    | HEIC_SUFFIXES
+    | FOREIGN_SUFFIXES
+)
 # A split's folder: train, Training, test_set, seg_test and the like.
 _SPLIT = re.compile(
     r"(?P<prefix>.*[_ -])?"

@@ -1,7 +1,6 @@
 """Decode images to batches of bytes at one size: once if they fit in memory, else on every pass."""
 
 import multiprocessing
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
@@ -13,23 +12,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from branchify.core.preprocessing import Preprocessing
-from branchify.data.pixels.decoding import decode
-from branchify.data.pixels.deep_pixels import PixelRange
-from branchify.data.pixels.resizing import make_resize
 from branchify.data.samples import Sample
+from branchify.data.streaming import ImageReader
 from branchify.data.targets import MaskTargets, targets_of
-from branchify.data.threads import map_ahead
+from branchify.data.threads import map_ahead, usual_threads
 from branchify.errors import BranchifyError
 
 MEMORY_LIMIT = 2**31  # bytes for one split
-_MOST_WORKERS = 8
 _FILES_FOR_A_WORKER = 4096  # fewer are decoded before a process could start
 _CHUNK = 256
-
-
-def open_image(sample: Sample, channels: int, pixel_range: PixelRange | None = None) -> Image.Image:
-    source = sample.image if isinstance(sample.image, Path) else Image.fromarray(sample.image)
-    return decode(source, channels, pixel_range)
 
 
 class _Decoder(Dataset[Tensor | BranchifyError]):
@@ -38,8 +29,7 @@ class _Decoder(Dataset[Tensor | BranchifyError]):
     def __init__(
         self, samples: Sequence[Sample], preprocessing: Preprocessing, masks: MaskTargets | None
     ) -> None:
-        self.samples, self.preprocessing, self.masks = samples, preprocessing, masks
-        self.resize = make_resize(preprocessing)
+        self.samples, self.reader, self.masks = samples, ImageReader(preprocessing), masks
 
     def __getitem__(self, indices: list[int]) -> Tensor | BranchifyError:
         try:
@@ -48,17 +38,30 @@ class _Decoder(Dataset[Tensor | BranchifyError]):
             return error  # raised in a worker, its message would gain a traceback
 
     def _planes(self, sample: Sample) -> Tensor:
-        image = open_image(sample, self.preprocessing.input_size[0], self.preprocessing.pixel_range)
-        pixels = self.resize(image)
+        if isinstance(sample.image, Path):
+            pixels, _ = self.reader.prepare(sample.image, sample.image)
+        else:
+            pixels, _ = self.reader.prepare(Image.fromarray(sample.image), sample.name)
         return torch.cat([pixels, self.masks.read(sample.mask)]) if self.masks and sample.mask else pixels
 
 
 class Images:
-    """One split. With `reused`, it is kept in memory if it fits."""
+    """One split. With `reused`, it is kept in memory if it fits.
+
+    `workers` decode beside the caller. By default, there are as many as the files and the cores warrant.
+    """
 
     def __init__(
-        self, samples: Sequence[Sample], classes: Sequence[str], preprocessing: Preprocessing, reused: bool
+        self,
+        samples: Sequence[Sample],
+        classes: Sequence[str],
+        preprocessing: Preprocessing,
+        reused: bool,
+        workers: int | None = None,
     ) -> None:
+        self.preprocessing = preprocessing
+        files = sum(isinstance(sample.image, Path) for sample in samples)
+        self._workers = min(files // _FILES_FOR_A_WORKER, usual_threads()) if workers is None else workers
         first_mask = samples[0].mask if samples else None
         self._masks = MaskTargets(first_mask, classes, preprocessing) if first_mask else None
         self._decoder = _Decoder(samples, preprocessing, self._masks)
@@ -90,18 +93,23 @@ class Images:
             else:
                 yield planes[:, :-1], self._masks.for_the_loss(planes[:, -1:])
 
+    def normalised(
+        self, batch_size: int, device: torch.device | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The model's inputs and their targets, in the order of the samples."""
+        for pixels, targets in self.batches(torch.arange(len(self)).split(batch_size)):
+            yield self.preprocessing.normalise(pixels.to(device)), targets.to(device)
+
     def _decode(self, indices: Sequence[Tensor]) -> Iterator[Tensor]:
-        files = sum(isinstance(sample.image, Path) for sample in self._decoder.samples)
-        workers = min(files // _FILES_FOR_A_WORKER, os.cpu_count() or 1, _MOST_WORKERS)
         batches = [batch.tolist() for batch in indices]
         decoded: Iterable[Tensor | BranchifyError]
-        if workers and _processes_are_forked():
+        if self._workers and _processes_are_forked():
             # With a generator of its own, or it would draw from the one that augmentation uses.
             decoded = DataLoader(
-                self._decoder, None, sampler=batches, num_workers=workers, generator=torch.Generator()
+                self._decoder, None, sampler=batches, num_workers=self._workers, generator=torch.Generator()
             )
         else:
-            decoded = map_ahead(self._decoder.__getitem__, batches, workers)
+            decoded = map_ahead(self._decoder.__getitem__, batches, self._workers)
         for batch in decoded:
             if isinstance(batch, BranchifyError):
                 raise batch

@@ -1,16 +1,18 @@
 """A data set: its splits, its classes, and what the labels mean."""
 
 import hashlib
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 
 from branchify.core.task import Task
-from branchify.data.division import copies_between, hold_out
-from branchify.data.folders import UNSPLIT
+from branchify.data.digests import digests_of
+from branchify.data.division import has_copies, hold_out
+from branchify.data.folders import FIRST_SUFFIXES, HEIC_SUFFIXES, UNSPLIT
 from branchify.data.samples import Sample
-from branchify.errors import BranchifyError
+from branchify.errors import BranchifyError, did_you_mean
+
+_JOINED_MARK = "+copies"
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,11 @@ class LabelledData:
     labels_are_in_names: bool = True
     label_columns: tuple[str, ...] | None = None  # of a label file
     mask_values: tuple[int, ...] | None = None  # the pixel value of each class
-    # Reads the same folder by the rules of version 0.1.0.
-    first_reading: Callable[[], "LabelledData | None"] | None = field(default=None, compare=False, repr=False)
+    ignored_value: int | None = None  # the pixel value that the user called unlabelled
+    # The copies of training images that were taken out of each split.
+    copies: dict[str, list[Sample]] = field(default_factory=dict)
+    # Whether copies are held out together. None until the data is divided, or matched with a run.
+    joins_copies: bool | None = None
 
     @property
     def held_out(self) -> str:
@@ -33,63 +38,117 @@ class LabelledData:
     def has_masks(self) -> bool:
         return any(samples[0].mask is not None for samples in self.splits.values() if samples)
 
+    @property
+    def left_out(self) -> dict[str, int]:
+        return {split: len(samples) for split, samples in self.copies.items()}
+
     @cached_property
     def fingerprint(self) -> str:
-        """Of the images' names, sizes and labels, so that it survives moving the folder."""
+        """Of the images' names, sizes and labels, so that it survives moving the folder.
+
+        It tells how a tenth was held out, since earlier releases did so without looking for copies.
+        """
         identity = Sample.identity if self.labels_are_in_names else Sample.identity_with_labels
-        names = sorted(identity(sample) for samples in self.splits.values() for sample in samples)
-        return hashlib.sha256("\0".join(names).encode(errors="replace")).hexdigest()[:16]
+        parts = (*self.splits.values(), *self.copies.values())
+        names = sorted(identity(sample) for samples in parts for sample in samples)
+        digest = hashlib.sha256("\0".join(names).encode(errors="replace")).hexdigest()[:16]
+        return digest + _JOINED_MARK if self.joins_copies else digest
 
     def matching(self, fingerprint: str | None) -> "LabelledData":
-        """The data as the run with this fingerprint saw it, if version 0.1.0 found other files here."""
-        if not fingerprint or fingerprint == self.fingerprint or self.first_reading is None:
+        """The data as the run with this fingerprint found it. If that run had other data, it is unchanged."""
+        if not fingerprint or self.was_divided:
             return self
-        earlier = self.first_reading()
-        if earlier is None or earlier.fingerprint != fingerprint:
-            return self
-        return earlier.for_training() if self.was_divided else earlier
+        now = replace(self, joins_copies=fingerprint.endswith(_JOINED_MARK))
+        # Earlier releases knew fewer suffixes.
+        earlier = map(now._with_only, (FIRST_SUFFIXES | HEIC_SUFFIXES, FIRST_SUFFIXES))
+        if now.fingerprint == fingerprint:
+            return now
+        return next((reading for reading in earlier if reading and reading.fingerprint == fingerprint), self)
 
-    def for_training(self) -> "LabelledData":
-        """With a "train" split and another. If there is no other, about a tenth is held out."""
-        samples = self._training_samples()
-        divided = self
-        if len(self.splits) == 1:
-            held_out = hold_out(samples)
-            train, val = ([s for s in samples if (s.name in held_out) == side] for side in (False, True))
-            divided = replace(self, splits={"train": train, "val": val}, was_divided=True)
-        if self.task.kind != "regression" and not self.has_masks:
-            taught = {name for sample in divided.splits["train"] for name in sample.taught()}
-            if untaught := sorted(set(self.classes) - taught):
-                warnings.warn(
-                    f"No training images for {', '.join(untaught)}: they cannot be learned.", stacklevel=3
+    def for_training(self, fingerprint: str | None = None, needs_val: bool = False) -> "LabelledData":
+        """With a "train" split, and another that has no copy of its images.
+
+        About a tenth is held out if there is no other, or with `needs_val` if there is only "test".
+        A run that is resumed gives its `fingerprint`, and gets the images that it began with.
+        """
+        data = self.matching(fingerprint)
+        data._require_something_to_learn()
+        if data.joins_copies is None:  # a run that has begun keeps its classes
+            data._require_every_class_in_training()
+        if len(data.splits) == 1 or (needs_val and "val" not in data.splits):
+            data = data.without_copies()._divided()
+        return data.without_copies()
+
+    def without_copies(self) -> "LabelledData":
+        """Takes the copies of training images out of the other splits."""
+        if "train" not in self.splits or len(self.splits) == 1:
+            return self
+        originals = dict(zip(digests_of(self.splits["train"]), self.splits["train"], strict=True))
+        splits, copies = dict(self.splits), dict(self.copies)
+        for split in [split for split in splits if split != "train"]:
+            pairs = list(zip(splits[split], digests_of(splits[split]), strict=True))
+            splits[split] = [sample for sample, digest in pairs if digest not in originals]
+            if found := [sample for sample, digest in pairs if digest in originals]:
+                copies[split] = copies.get(split, []) + found
+            if not splits[split]:
+                sample, digest = pairs[0]
+                raise BranchifyError(
+                    f"Every {split} image is a copy of a training image, as {sample.name} is of "
+                    f"{originals[digest].name}. Give other images, or remove the {split} split."
                 )
-        for split in divided.splits:
-            divided.warn_of_copies(split)
-        return divided
+        return replace(self, splits=splits, copies=copies)
 
     def warn_of_copies(self, split: str) -> None:
         """Says so if some of this split's files are training images under other names."""
-        if split == "train" or "train" not in self.splits:
-            return
-        if copies := copies_between(self.splits[split], self.splits["train"]):
-            copy, original = copies[0]
+        import warnings
+
+        if copies := self.without_copies().copies.get(split):
             warnings.warn(
                 f"{len(copies)} of the {len(self.splits[split])} {split} images are identical to training "
-                f"images ({copy.name} is a copy of {original.name}), so the scores on them are too high. "
-                "Remove the copies.",
+                "images, so the scores on them are too high. Remove the copies.",
                 stacklevel=3,
             )
 
-    def _training_samples(self) -> list[Sample]:
+    def _divided(self) -> "LabelledData":
+        samples = self.splits.get("train") or self.splits[UNSPLIT]
+        joins_copies = has_copies(samples) if self.joins_copies is None else self.joins_copies
+        held_out = hold_out(samples, joins_copies)
+        train, val = ([s for s in samples if (s.name in held_out) == side] for side in (False, True))
+        test = {"test": self.splits["test"]} if "test" in self.splits else {}
+        splits = {"train": train, "val": val} | test
+        return replace(self, splits=splits, was_divided=True, joins_copies=joins_copies)
+
+    def _with_only(self, suffixes: frozenset[str]) -> "LabelledData | None":
+        """Of class folders."""
+        splits = {
+            split: [sample for sample in samples if PurePosixPath(sample.name).suffix.lower() in suffixes]
+            for split, samples in self.splits.items()
+        }
+        if not self.labels_are_in_names or not all(splits.values()):
+            return None
+        found = {sample.class_name for samples in splits.values() for sample in samples}
+        return replace(self, splits=splits, classes=tuple(name for name in self.classes if name in found))
+
+    def _require_something_to_learn(self) -> None:
         if self.task.kind == "multiclass" and len(self.classes) < 2:
             advice = (
-                "Give the folder that holds the class folders."
+                "Give the folder that holds the class folders, or a CSV file of labels."
                 if self.labels_are_in_names
                 else "Add images of another."
             )
             raise BranchifyError(f"The data has one class, {self.classes[0]!r}. {advice}")
-        samples = self.splits.get("train") or self.splits.get(UNSPLIT)
-        if samples is None:
+        if "train" not in self.splits and UNSPLIT not in self.splits:
             missing = "train folder with classes" if self.labels_are_in_names else "train split"
             raise BranchifyError(f"The data has {' and '.join(self.splits)}, but no {missing}.")
-        return samples
+
+    def _require_every_class_in_training(self) -> None:
+        if "train" not in self.splits:
+            return
+        taught = {name for sample in self.splits["train"] for name in sample.classes_shown()}
+        for sample in (sample for samples in self.splits.values() for sample in samples):
+            if untaught := sorted(set(sample.classes_shown()) - taught):
+                raise BranchifyError(
+                    f"No training image has the class {untaught[0]!r} of {sample.name}, so it cannot be "
+                    f"learned.{did_you_mean(untaught[0], taught)} Rename it, add training images of it, or "
+                    "remove its images."
+                )

@@ -15,6 +15,7 @@ from branchify.data.pixels.decoding import upright_size
 class Mask:
     path: Path
     legend: Mapping[int, str]  # the class of each pixel value; other values are unlabelled
+    values: frozenset[int] = frozenset()  # those that this mask holds
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Sample:
     def taught(self) -> tuple[str, ...]:
         """The class or tags that a model can learn from this image."""
         return (self.class_name,) if self.class_name else self.tags or ()
+
+    def classes_shown(self) -> tuple[str, ...]:
+        """Those that it teaches as a whole, or those of its mask's pixels."""
+        if self.mask is None:
+            return self.taught()
+        return tuple(self.mask.legend[value] for value in self.mask.values if value in self.mask.legend)
 
     def identity(self) -> str:
         return f"{name_key(self.name)}:{_bytes_in(self.image)}"

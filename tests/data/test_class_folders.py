@@ -95,10 +95,9 @@ def test_fashion_mnist_comes_from_torchvisions_files(tmp_path, monkeypatch):
     with pytest.raises(BranchifyError, match=r"Cannot get fashion-mnist.*datasets"):
         open_dataset("fashion-mnist")
     raw = tmp_path / "datasets/FashionMNIST/raw"
-    for split in ("train", "t10k"):
-        (raw / f"{split}-images-idx3-ubyte").write_bytes(
-            struct.pack(">4i", 2051, 20, 28, 28) + bytes(range(20)) * 784
-        )
+    for first, split in enumerate(("train", "t10k")):
+        pixels = b"".join(bytes([2 * image + first]) * 784 for image in range(20))
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 20, 28, 28) + pixels)
         (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 20) + bytes(range(10)) * 2)
     result = train("fashion-mnist", tmp_path / "run", epochs=1)
     assert result.model.class_names[9] == "Ankle boot"
@@ -142,23 +141,6 @@ def test_a_run_inside_the_data_is_no_class(tmp_path):
         (tmp_path / run / "run.json").write_text("{}")
         (tmp_path / run / "model.safetensors").touch()
     assert open_dataset(tmp_path).classes == ("a", "b")
-
-
-def test_copies_of_training_images_are_noticed(data, tmp_path):
-    shutil.copytree(data, tmp_path / "data")
-    shutil.copy(data / "train/red/3.png", tmp_path / "data/val/red/new.png")
-    with pytest.warns(UserWarning, match=r"1 of the 22 val .*val/red/new.png is a copy of train/red/3.png"):
-        open_dataset(tmp_path / "data").for_training()
-
-
-def test_a_run_that_never_saw_the_heic_files_keeps_its_division(tmp_path):
-    before = open_dataset(make_folder(tmp_path, images=10)).for_training()
-    for index in range(10):
-        (tmp_path / f"red/{index}.heic").touch()
-    now = open_dataset(tmp_path).for_training()
-    assert len(now.splits["train"]) == 36
-    assert now.matching(before.fingerprint) == before
-    assert now.matching("another") is now
 
 
 def test_without_the_extra_heic_files_are_named(tmp_path, monkeypatch):

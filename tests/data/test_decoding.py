@@ -6,18 +6,19 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-import torch
 from PIL import Image
 
 from branchify import BranchifyError
-from branchify.core.preprocessing import Preprocessing
-from branchify.data import images
-from branchify.data.datasets import Sample, open_dataset
+from branchify.data.datasets import Sample
 from branchify.data.depth import find_pixel_range
-from branchify.data.images import Images, open_image
+from branchify.data.pixels.decoding import decode
 
 LEVELS = np.arange(256).reshape(16, 16)
 SIGNED = {"tiffinfo": {339: 2}}
+
+
+def open_image(sample, channels, pixel_range=None):
+    return decode(sample.image, channels, pixel_range)
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16"])
@@ -112,14 +113,3 @@ def test_heic_photos_are_read(tmp_path):
     pillow_heif.from_pillow(Image.new("RGB", (16, 16), (200, 40, 40))).save(tmp_path / "a.HEIC", quality=-1)
     pixels = np.asarray(open_image(Sample("", "", tmp_path / "a.HEIC"), 3))
     assert np.abs(pixels - np.array([200, 40, 40])).max() <= 2
-
-
-@pytest.mark.parametrize("forked", [True, False])
-def test_workers_give_the_same_batches(forked, data, monkeypatch):
-    dataset = open_dataset(data)
-    split = Images(dataset.splits["val"], dataset.classes, Preprocessing((3, 8, 8), (0,), (1,)), reused=False)
-    order = torch.randperm(len(split)).split(4)
-    alone = list(split.batches(order))
-    monkeypatch.setattr(images, "_FILES_FOR_A_WORKER", 10)
-    monkeypatch.setattr(images, "_processes_are_forked", lambda: forked)
-    torch.testing.assert_close(list(split.batches(order)), alone)

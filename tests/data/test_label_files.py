@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from branchify import BranchifyError
+from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
@@ -25,9 +26,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def read(folder):
-    def read(text, **options):
+    def read(text, classes=None, **options):
         (folder / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return open_dataset(folder / "labels.csv", LabelOptions(**options))
+        return open_dataset(folder / "labels.csv", LabelOptions(**options), ModelInfo(class_names=classes))
 
     return read
 

@@ -51,15 +51,6 @@ def scan(root: Path) -> dict[str, Classes]:
     return splits
 
 
-def scan_as_first_released(root: Path) -> dict[str, Classes]:
-    """What version 0.1.0 found. Its runs resume, and are scored, on those very images."""
-    find = partial(images_in, suffixes=SUFFIXES - HEIC_SUFFIXES, skip_outputs=False)
-    try:
-        return _named_splits(root, find)[0] or {UNSPLIT: _classes(root, find)}
-    except (BranchifyError, OSError):
-        return {}
-
-
 def _without_heic(root: Path) -> _Finder:
     if first := next(images_in(root, HEIC_SUFFIXES), None):
         advice = missing_extra("Reading them", "heic")
