@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from operator import call
 from typing import Any
 
 import torch
@@ -84,7 +83,7 @@ class SelfDistillationLoss(nn.Module):
         logits = task.logits(members)
         # A mask's logits can outweigh the network, so each branch's terms are worked out again for backward.
         saves_memory = logits.ndim > 3 and logits.requires_grad
-        run: Callable[..., Tensor] = _recomputed if saves_memory else call
+        run: Callable[..., Tensor] = _recomputed if saves_memory else _directly
         branches = logits.unbind()
         if self.criterion is not None:
             supervised = sum(self.criterion(branch, target) for branch in members)
@@ -204,6 +203,11 @@ def _require_one_hot(target: Tensor, ignore_index: int | None) -> None:
             f"The target, {tuple(target.shape)}, is shaped like one branch's outputs and is not one-hot. For "
             'tags, pass task="multilabel". For class indices, call the ensemble with members=True.'
         )
+
+
+def _directly(function: Callable[..., Tensor], *args: object) -> Tensor:
+    """Not `operator.call`, at which torch.compile breaks its graph."""
+    return function(*args)
 
 
 def _recomputed(function: Callable[..., Tensor], *args: object) -> Tensor:
