@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
-from statistics import median, quantiles
+from statistics import quantiles
 from time import perf_counter
 from typing import TypeVar
 
@@ -65,8 +65,3 @@ def take_turns(
 def ratio(times: Sequence[float], reference: Sequence[float]) -> Spread:
     """Taken within each turn."""
     return Spread.of([a / b for a, b in zip(times, reference, strict=True)])
-
-
-def fastest(functions: Mapping[K, Callable[[], object]], device: torch.device) -> K:
-    times = take_turns(functions, device, seconds=0)
-    return min(times, key=lambda key: median(times[key]))

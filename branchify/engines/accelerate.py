@@ -20,7 +20,7 @@ from branchify.engines.capture import capture, ordinary_modes
 from branchify.engines.checking import TOLERANCES, Reference, Runner
 from branchify.engines.interface import Tensors
 from branchify.engines.onnx_engines import OnnxRuntime, OpenVino
-from branchify.engines.torch_engine import torch_engine
+from branchify.engines.torch_engine import TorchEngine
 from branchify.errors import BranchifyError, missing_extra, summarise
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ def accelerate(module: nn.Module, example: Tensors, settings: Settings) -> Accel
         builders: dict[str, Callable[[], Runner]] = {
             "onnxruntime": lambda: OnnxRuntime(graph()),
             "openvino": lambda: OpenVino(graph(), len(given[0])),
-            "torch": lambda: torch_engine(program, given, settings.compile),
+            "torch": lambda: TorchEngine(program, given, settings.compile),
         }
         runners, errors = {}, {}
         for name in engines:

@@ -97,10 +97,10 @@ class Reference:
     def _shaken(self, inputs: Tensors, index: int, strength: float) -> Tensor:
         """One output from several runs, with noise added to the inputs and to what each layer gives."""
         layers = [module for module in self.module.modules() if list(module.parameters(recurse=False))]
-        results = []
+        place, results = inputs[0].device if inputs[0].is_cuda else "cpu", []
         for seed in range(_SHAKES):
             for amount in (strength, -strength):
-                shake = partial(_shake, amount, torch.Generator().manual_seed(seed))
+                shake = partial(_shake, amount, torch.Generator(place).manual_seed(seed))
                 hooks = [layer.register_forward_hook(partial(_shake_output, shake)) for layer in layers]
                 try:
                     results.append(tensors_in(self.run(tuple(map(shake, inputs))))[index])
@@ -125,8 +125,8 @@ def _with_noise(x: Tensor) -> Tensor:
 def _shake(amount: float, generator: torch.Generator, x: Tensor) -> Tensor:
     if not x.is_floating_point():
         return x
-    typical = x.double().square().mean().sqrt()
-    return x + (amount * typical * torch.randn(x.shape, generator=generator).to(x.device)).to(x)
+    typical = float(_exact(x).square().mean().sqrt())
+    return x + (amount * typical * torch.randn(x.shape, generator=generator, device=generator.device)).to(x)
 
 
 def _shake_output(
@@ -138,8 +138,12 @@ def _shake_output(
 def _gap(found: Tensor, expected: Tensor) -> float:
     if not expected.numel():
         return 0
-    largest = expected.double().abs().max().clamp(min=1e-12)
-    return float((found.double() - expected.double()).abs().max() / largest)
+    found, expected = _exact(found), _exact(expected)
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
+
+
+def _exact(x: Tensor) -> Tensor:
+    return (x if x.is_cuda else x.cpu()).double()  # a Mac's GPU has no float64
 
 
 def _check_numbers(

@@ -1,6 +1,7 @@
 """The module that `optimize` returns."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -16,7 +17,7 @@ from branchify.errors import BranchifyError
 
 
 class Optimized(nn.Module):
-    """It has no parameters, and is bound to its device, dtype and input size."""
+    """It is bound to its device, dtype and input size."""
 
     def __init__(
         self, run: Accelerated | AcceleratedStages, example: Tensor, dtype: torch.dtype, has_members: bool
@@ -24,7 +25,8 @@ class Optimized(nn.Module):
         """With `has_members`, `run` gives the output and the members' outputs as a pair."""
         super().__init__()
         self._run, self._has_members = run, has_members
-        self._like = example[:0].to(dtype if example.is_floating_point() else example.dtype, copy=True)
+        # An empty batch. As its one parameter, it tells callers which device to send inputs to.
+        self._like = nn.Parameter(example[:0].clone(), requires_grad=False)
         self._dtype = dtype
         self.engine = run.engine
         self.milliseconds = run.milliseconds  # of each engine on the example, if several were timed
@@ -60,14 +62,20 @@ class Optimized(nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        converted = fn(self._like.to(self._dtype))
+        converted = fn(self._like.detach().to(self._dtype))
         if (converted.device, converted.dtype) != (self._like.device, self._dtype):
             raise BranchifyError("An optimized module cannot be moved or cast. Do that first, then optimize.")
         return self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copies share the engine, which nothing changes."""
+        twin = object.__new__(type(self))
+        vars(twin).update(deepcopy(vars(self), memo | {id(self._run): self._run}))
+        return twin._apply(lambda like: like.to(self._like.device))
+
     def __getstate__(self) -> NoReturn:
         raise BranchifyError(
-            "An optimized module is tuned to this process and cannot be saved or copied. "
+            "An optimized module is tuned to this process and cannot be saved. "
             "Save the model that it was made from, and optimize it after loading."
         )
 

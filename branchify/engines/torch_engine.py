@@ -1,98 +1,97 @@
-"""Run a captured program in torch: norms folded, channels_last, and on request or on a GPU compiled."""
+"""Run a captured program in torch: compiled on request, and on a GPU replayed as a CUDA graph."""
 
 import threading
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 from torch.export import ExportedProgram
 
-from branchify.engines import fusing
 from branchify.engines.capture import batch_of
 from branchify.engines.checking import Runner
 from branchify.engines.interface import Tensors
-from branchify.engines.kernels import Tuner, usual_kernel
-from branchify.engines.network import Network, shape_of
+from branchify.engines.torch_graph import for_torch, in_channels_last
 from branchify.errors import summarise
 
-_WARM_UP_CALLS = 3  # a CUDA graph is recorded at the second call, and replayed from the third
 
+class TorchEngine:
+    """Batches of 1 and of the example's size have builds of their own.
 
-def torch_engine(program: ExportedProgram, example: Tensors, compile: bool) -> Runner:
-    network = _folded(program)
-    is_cuda = example[0].is_cuda
-    module = _assembled(network, len(example[0]), tune=example[0].is_cpu and not compile)
-    forward = Compiled(module, example, inductor=compile) if compile or is_cuda else module.forward
-    return lambda *inputs: forward(*map(_channels_last, inputs))
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
-
-
-def _folded(program: ExportedProgram) -> Network:
-    network = Network(program)
-    for rewrite in (fusing.simplify, fusing.find_layers, fusing.fuse):
-        rewrite(network)
-    for node in network.layer_nodes():
-        layer, own = network.layers[node], node.meta["val"].dtype
-        network.layers[node] = replace(layer, weight=layer.weight.to(own), bias=layer.bias.to(own))
-    return network
-
-
-def _assembled(network: Network, batch: int, tune: bool) -> fx.GraphModule:
-    held: dict[str, Any] = {str(node.target): value for node, value in network.constants.items()}
-    tuner = Tuner()
-    for node in network.layer_nodes():
-        layer = network.layers[node]
-        kernel = tuner.kernel(layer, _layer_inputs(network, node, batch)) if tune else usual_kernel(layer)
-        held[str(node.target)] = kernel
-    return fx.GraphModule(held, network.graph)
-
-
-def _layer_inputs(network: Network, node: fx.Node, batch: int) -> Tensors:
-    layer, generator = network.layers[node], torch.Generator()
-    shapes = (shape_of(source, batch) or () for source in node.args)
-    inputs = (layer.bias.new_empty(shape).uniform_(-1, 1, generator=generator) for shape in shapes)
-    return tuple(map(_channels_last, inputs) if layer.axis == 1 else inputs)
-
-
-class Compiled:
-    """`torch.compile` for one input and for the example's batch, with CUDA graphs on a GPU.
-
-    Other sizes run uncompiled, since compiling amid a server's work would stall a request. So does
-    everything after a failure.
+    Other sizes run the plain graph, since building amid a server's work would stall a request.
     """
 
-    def __init__(self, module: nn.Module, example: Tensors, inductor: bool) -> None:
-        self._plain: Callable[..., Tensors] = module.forward
-        self._is_cuda, self._sizes = example[0].is_cuda, {1, len(example[0])}
-        self._thread = threading.get_ident()
-        settings: dict[str, Any] = {"backend": "cudagraphs"}
-        if inductor:
-            settings = {"options": {"freezing": True, "triton.cudagraphs": self._is_cuda}}
-        self._compiled = torch.compile(module.forward, dynamic=False, **settings)
-        from torch._inductor import config
-
-        # The option alone comes too late: the tracer reads this to decide whether weights are constants.
-        with config.patch(freezing=inductor):
-            for size in sorted(self._sizes) * _WARM_UP_CALLS:
-                self(*map(_channels_last, batch_of(example, size)))
+    def __init__(self, program: ExportedProgram, example: Tensors, compile: bool) -> None:
+        forward = for_torch(program).forward
+        self._plain = partial(_on_copies, forward)
+        self._builds: dict[int, Runner] = {}
+        try:
+            for size in sorted({1, len(example[0])}):
+                inputs = tuple(map(in_channels_last, batch_of(example, size)))
+                run = _compiled(forward, inputs) if compile else forward
+                self._builds[size] = partial(_on_copies, run)
+                if inputs[0].is_cuda:
+                    self._builds[size] = CudaGraph(run, inputs)
+        except Exception as error:
+            step = "torch.compile" if compile and size not in self._builds else "Recording a CUDA graph"
+            warnings.warn(f"{step} failed ({summarise(error)}). Running without it.", stacklevel=2)
 
     def __call__(self, *inputs: Tensor) -> Tensors:
-        # torch keeps its CUDA graphs in the thread that recorded them.
-        is_other_thread = self._is_cuda and threading.get_ident() != self._thread
-        if len(inputs[0]) not in self._sizes or is_other_thread:
-            return self._plain(*inputs)
-        try:
-            if not self._is_cuda:
-                return self._compiled(*inputs)  # type: ignore[no-any-return]
-            torch.compiler.cudagraph_mark_step_begin()
-            return tuple(y.clone() for y in self._compiled(*inputs))  # the next replay overwrites them
-        except Exception as error:
-            self._sizes = set()
-            warnings.warn(f"torch.compile failed ({summarise(error)}). Running without it.", stacklevel=2)
-            return self._plain(*inputs)
+        # In the modes that it was built in: under inference_mode, torch would compile it again.
+        with torch.inference_mode(False), torch.no_grad():
+            return tuple(self._builds.get(len(inputs[0]), self._plain)(*inputs))
+
+
+def _on_copies(run: Runner, *inputs: Tensor) -> Tensors:
+    return tuple(run(*map(in_channels_last, inputs)))
+
+
+def _compiled(forward: Callable[..., Tensors], inputs: Tensors) -> Runner:
+    from torch._inductor import config
+
+    compiled = torch.compile(forward, dynamic=False, options={"freezing": True})
+    # The option alone comes too late: the tracer reads this to decide whether weights are constants.
+    with config.patch(freezing=True):
+        _on_copies(compiled, *inputs)
+    return compiled
+
+
+class CudaGraph:
+    """One launch for the whole network. It reads the weights in place, and `inputs` become its buffers."""
+
+    def __init__(self, run: Runner, inputs: Tensors) -> None:
+        self._run, self._inputs = run, inputs  # `run` keeps the weights alive
+        self._lock, self._last_call = threading.Lock(), torch.cuda.Event()
+        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(inputs[0].device)
+        torch.cuda.synchronize(stream.device)
+        with torch.cuda.stream(stream):
+            run(*inputs)  # chooses the kernels
+            with _refusing_to_wait():
+                run(*inputs)
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self._outputs = run(*inputs)
+
+    def __call__(self, *inputs: Tensor) -> Tensors:
+        # Callers share the buffers, so each waits for the one before it, in any thread and on any stream.
+        with self._lock, torch.cuda.device(self._inputs[0].device):
+            self._last_call.wait()
+            for buffer, given in zip(self._inputs, inputs, strict=True):
+                buffer.copy_(given)
+            self._graph.replay()
+            outputs = tuple(output.clone() for output in self._outputs)
+            self._last_call.record()
+        return outputs
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """A graph cannot wait for the host. Found while recording, that would break torch's GPU generator."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

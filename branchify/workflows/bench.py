@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.checks import InputSize
-from branchify._utils.introspect import first_weight
 from branchify._utils.timing import Spread, ratio, take_turns
 from branchify.engines.accelerate import Engine
 from branchify.engines.optimize import optimize
@@ -55,16 +54,34 @@ def measure(
     seconds: float,
     train: bool,
     engine: Engine = "auto",
+    compile: bool = False,
 ) -> Iterator[Measurement]:
-    """The models are on the device, and in the dtype, to be measured."""
+    """The models are optimized at once, and timed as the result is read.
+
+    They are on the device, and in the dtype, to be measured.
+    """
     models = {name: settled(model, size) for name, model in models.items()}
-    device = first_weight(models["ensemble"]).device
+    example = random_images(models["ensemble"], batch, size)
+    optimized: dict[str, nn.Module] = {}
+    for name, model in models.items():
+        optimized[name] = fast = optimize(model, example, engine=engine, compile=compile)
+        engine = cast(Engine, fast.engine)  # the first chooses, so the source runs where it is deployed
+    return _timed(models, optimized, engine, example, seconds, train)
+
+
+def _timed(
+    models: Mapping[str, nn.Module],
+    optimized: Mapping[str, nn.Module],
+    engine: str,
+    example: Tensor,
+    seconds: float,
+    train: bool,
+) -> Iterator[Measurement]:
+    device, batch = example.device, len(example)
 
     def peaks(tasks: Mapping[str, Workload]) -> dict[str, int]:
         return {name: peak_bytes(task, device) for name, task in tasks.items()}
 
-    example = random_images(models["ensemble"], batch, size)
-    optimized, chosen = _in_one_engine(models, example, engine)
     for count in dict.fromkeys((1, batch)):
         images = example[:count]
         ways = {
@@ -74,22 +91,11 @@ def measure(
         together = {(way, name): task for way, tasks in ways.items() for name, task in tasks.items()}
         times = take_turns(together, device, seconds)
         for way, tasks in ways.items():
-            memory, ran_in = (peaks(tasks), "torch") if way == "eager" else ({}, chosen)
+            memory, ran_in = (peaks(tasks), "torch") if way == "eager" else ({}, engine)
             yield Measurement(way, count, {name: times[way, name] for name in models}, memory, ran_in)
     if train:
-        steps = {name: training_step(model, images) for name, model in models.items()}
+        steps = {name: training_step(model, example) for name, model in models.items()}
         yield Measurement("training step", batch, take_turns(steps, device, seconds), peaks(steps))
-
-
-def _in_one_engine(
-    models: Mapping[str, nn.Module], example: Tensor, engine: Engine
-) -> tuple[dict[str, nn.Module], Engine]:
-    """With "auto" the first model chooses, so the source runs where it would have been deployed."""
-    optimized: dict[str, nn.Module] = {}
-    for name, model in models.items():
-        optimized[name] = fast = optimize(model, example, engine=engine)
-        engine = cast(Engine, fast.engine)
-    return optimized, engine
 
 
 def describe_device(device: torch.device) -> str:

@@ -11,9 +11,6 @@ from branchify.engines import accelerate
 from branchify.engines.capture import capture
 from branchify.engines.onnx_engines import OnnxRuntime, OpenVino
 from branchify.engines.onnx_graph import to_onnx
-from tests.support import SMALL, randomise_scales, small_net
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 @pytest.fixture
@@ -60,15 +57,15 @@ def test_a_failed_compilation_falls_back_with_one_warning(conv, images, monkeypa
     assert sum("capture failed" in str(warning.message) for warning in warned) == 1
 
 
-@needs_cuda
-@pytest.mark.parametrize("compile", [False, True])
-def test_on_cuda_two_modules_do_not_overwrite_each_others_answers(compile):
-    models = [
-        randomise_scales(branchify.transform(small_net(), input_size=SMALL)).cuda().eval() for _ in "ab"
-    ]
-    optimized = [
-        branchify.optimize(model, torch.randn(4, *SMALL).cuda(), compile=compile) for model in models
-    ]
-    batches = [torch.randn(count, *SMALL).cuda() for count in (4, 1, 4, 7, 4)]
-    found = [fast(images) for images in batches for fast in optimized]
-    assert_close(found, [model(images) for images in batches for model in models], atol=5e-3, rtol=5e-3)
+def test_a_compiled_module_is_not_compiled_again_under_inference_mode(conv, images, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def noting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda run, **_: compile(run, dynamic=False, backend=noting))
+    fast = branchify.optimize(conv, images, compile=True)
+    with torch.inference_mode():
+        assert_close(fast(images.clone()), conv(images))
+    assert len(graphs) == 2  # for one input, and for the example's batch

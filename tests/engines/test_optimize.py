@@ -170,7 +170,10 @@ def test_another_path_for_larger_batches_is_refused(function, images, tmp_path):
 
 
 def test_a_wrong_result_is_never_returned(images, monkeypatch):
-    monkeypatch.setattr("branchify.engines.layer.Layer.then", lambda layer, scale, shift: layer)
+    monkeypatch.setattr(
+        "branchify.engines.torch_graph.fuse_conv_bn_weights",
+        lambda w, b, *_: (w, nn.Parameter(w.new_zeros(len(w)))),
+    )
     with pytest.raises(BranchifyError, match="differs from the model"):
         optimize(randomise_scales(between_convs(lambda self, x: x)), torch.zeros_like(images))
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.distributions import Bernoulli, kl_divergence
 
 from branchify import BranchifyError, SelfDistillationLoss
-from branchify.nn.task import Task
+from branchify.core.task import Task
 
 
 def by_the_equations(members, one_hot, t, alpha):
@@ -206,4 +206,6 @@ def test_mean_logits_of_masks_do_not_pass_for_members_when_batch_and_classes_are
 def test_it_compiles_to_one_graph():
     members, target = torch.randn(3, 5, 4, requires_grad=True), torch.randint(4, (5,))
     compiled = torch.compile(SelfDistillationLoss(task=Task()), fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(members, target), by_the_equations(members, F.one_hot(target, 4), 3, 1))
+    torch.testing.assert_close(
+        compiled(members, target), by_the_equations(members, F.one_hot(target, 4), 3, 1)
+    )
