@@ -19,8 +19,9 @@ test-floors:
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # With the machine's own Python and torch, since it may have no network.
+GPU_RESULTS ?= benchmarks/results/gpu.json
 gpu-suite:
-	$(PYTHON) -m benchmarks.gpu_suite
+	$(PYTHON) -m benchmarks.gpu_suite --out "$(GPU_RESULTS)"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

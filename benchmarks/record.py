@@ -22,10 +22,18 @@ def processor() -> str:
     return name[1] if name else platform.machine()
 
 
+def _commit() -> dict[str, str]:
+    """Nothing, in a copy of the files or on a machine without git."""
+    try:
+        found = subprocess.run(["git", "describe", "--always"], capture_output=True, text=True, cwd=RESULTS)
+    except OSError:
+        return {}
+    return {} if found.returncode else {"commit": found.stdout.strip()}
+
+
 def environment(*packages: str) -> dict[str, Any]:
-    commit = subprocess.run(["git", "describe", "--always"], capture_output=True, text=True, cwd=RESULTS)
     return {
-        "commit": commit.stdout.strip(),
+        **_commit(),
         "hardware": f"{os.cpu_count()} {processor()} cores",
         "python": platform.python_version(),
         **{name: version(name) for name in ("torch", "torchvision", "timm", *packages)},

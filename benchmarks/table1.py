@@ -1,10 +1,11 @@
 """The ResNet-18 row of the paper's Table 1: single, deep ensemble and branched, on all of CIFAR-100.
 
 The recipe is the paper's. As in airbench (arXiv 2404.00498), the images and their augmentation stay on the
-GPU, and a compiled step runs in half precision without waiting for the host.
+GPU. Each network's whole step is one CUDA graph, and the four run at once, on streams of their own.
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from time import monotonic
@@ -33,7 +34,7 @@ ARMS = {
 }
 RECIPE = PRESETS["cifar"]
 PADDING = 4
-_SAVED_EVERY = 20  # epochs
+_SAVED_EVERY = 50  # epochs
 
 
 @dataclass(frozen=True)
@@ -86,64 +87,123 @@ def loss_of(model: nn.Module, criterion: nn.Module, inputs: Tensor, labels: Tens
     return F.cross_entropy(model(inputs).float(), labels)
 
 
-def train(name: str, settings: Settings, images: Images, work: Path, deadline: float, compile: bool) -> None:
-    """Until the deadline, and for one epoch at least. A finished run leaves only its test logits."""
-    start, model, checkpoint = monotonic(), build(name, settings, images), work / f"{name}.checkpoint"
-    optimizer = torch.optim.SGD(
-        model.parameters(), RECIPE.lr, 0.9, weight_decay=RECIPE.weight_decay, nesterov=True, fused=True
-    )
-    state = {"epochs": 0, "seconds": 0.0}
-    if checkpoint.exists():
-        state = torch.load(checkpoint, images.device)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-    criterion = branchify.SelfDistillationLoss(RECIPE.temperature, RECIPE.alpha, task=Task())
-    step = loss_of
-    if compile:
-        torch.compiler.reset()  # frees the last run's CUDA graphs
-        step = torch.compile(loss_of, mode="reduce-overhead", dynamic=False)
-    steps = len(images.labels) // settings.batch
+class Run:
+    """One network in training. A step reads `batch` and `rate` in place, so that it can be replayed."""
 
-    for epoch in range(state["epochs"], settings.epochs):
-        inputs, labels = images.epoch(seed=RUNS[name] * settings.epochs + epoch)
-        for index in range(steps):
-            progress = (epoch + index / steps) / settings.epochs
-            optimizer.param_groups[0]["lr"] = RECIPE.lr * FACTORS[RECIPE.schedule](progress)
-            batch = slice(index * settings.batch, (index + 1) * settings.batch)
-            optimizer.zero_grad()
-            if compile:
-                torch.compiler.cudagraph_mark_step_begin()
-            with images.autocast():
-                loss = step(model, criterion, inputs[batch], labels[batch])
-            loss.backward()
-            optimizer.step()
-        if not loss.isfinite():  # the one wait for the GPU in an epoch
-            raise FloatingPointError(f"{name} diverged in epoch {epoch + 1}.")
-        done = {"epochs": epoch + 1, "seconds": state["seconds"] + monotonic() - start}
+    def __init__(self, name: str, settings: Settings, images: Images, compile: bool) -> None:
+        self.model, self.images = build(name, settings, images), images
+        self.device_module = torch.get_device_module(images.device)
+        # The branched network has the longest step, and the others fill its gaps.
+        self.stream = self.device_module.Stream(priority=-(name == "branched"))
+        self.batch = tuple(part[: settings.batch].clone() for part in images.epoch(seed=0))
+        self.rate, self.loss = (torch.zeros((), device=images.device) for _ in range(2))
+        self.criterion = branchify.SelfDistillationLoss(RECIPE.temperature, RECIPE.alpha, task=Task())
+        self.loss_of = torch.compile(loss_of, dynamic=False) if compile else loss_of
+        weights = list(self.model.parameters())
+        self.optimizer = torch.optim.SGD(
+            weights, self.rate, 0.9, weight_decay=RECIPE.weight_decay, nesterov=True, fused=True
+        )
+        momenta = [torch.zeros_like(weight) for weight in weights]
+        self.optimizer.state.update(
+            {w: {"momentum_buffer": m} for w, m in zip(weights, momenta, strict=True)}
+        )
+        self.state = [*self.model.state_dict().values(), *momenta]
+        self.run_step = self._recorded() if images.device.type == "cuda" else self._step
+
+    def _step(self) -> None:
+        self.optimizer.zero_grad()
+        with self.images.autocast():
+            loss = self.loss_of(self.model, self.criterion, *self.batch)
+        loss.backward()
+        self.optimizer.step()
+        self.loss.copy_(loss.detach())
+
+    def _recorded(self) -> Callable[[], None]:
+        start, graph = [tensor.clone() for tensor in self.state], torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            for _ in range(3):  # these compile, and choose the kernels
+                self._step()
+        with torch.cuda.graph(graph, stream=self.stream):
+            self._step()
+        self.restore(start)
+        return graph.replay
+
+    def restore(self, state: list[Tensor]) -> None:
+        for own, saved in zip(self.state, state, strict=True):
+            own.copy_(saved)
+
+    def step(self, inputs: Tensor, labels: Tensor, rate: float) -> None:
+        with self.device_module.stream(self.stream):
+            self.batch[0].copy_(inputs)
+            self.batch[1].copy_(labels)
+            self.rate.fill_(rate)
+            self.run_step()
+
+    @torch.no_grad()
+    def test_logits(self) -> Tensor:
+        with self.images.autocast():
+            return torch.cat(
+                [self.model.eval()(batch).float() for batch in self.images.test.split(500)]
+            ).cpu()
+
+
+def train_one_epoch(runs: dict[str, Run], images: Images, settings: Settings, epoch: int) -> None:
+    synchronize = torch.get_device_module(images.device).synchronize
+    data = {seed: images.epoch(seed * settings.epochs + epoch) for seed in set(RUNS.values())}
+    synchronize()  # the runs' streams wait for no other
+    steps = len(images.labels) // settings.batch
+    for index in range(steps):
+        rate = RECIPE.lr * FACTORS[RECIPE.schedule]((epoch + index / steps) / settings.epochs)
+        rows = slice(index * settings.batch, (index + 1) * settings.batch)
+        for name, run in runs.items():
+            inputs, labels = data[RUNS[name]]
+            run.step(inputs[rows], labels[rows], rate)
+    synchronize()
+    if diverged := [name for name, run in runs.items() if not run.loss.isfinite()]:
+        raise FloatingPointError(f"{diverged[0]} diverged in epoch {epoch + 1}.")
+
+
+def train(settings: Settings, images: Images, work: Path, deadline: float, compile: bool) -> None:
+    """Until the deadline, and for one epoch at least. At the end only the test logits are left."""
+    runs = {name: Run(name, settings, images, compile) for name in RUNS}
+    checkpoint, done = work / "checkpoint.pt", {"epochs": 0, "seconds": 0.0}
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, images.device)
+        done = {key: saved[key] for key in done}
+        for name, run in runs.items():
+            run.restore(saved[name])
+    for epoch in range(done["epochs"], settings.epochs):
+        start = monotonic()
+        train_one_epoch(runs, images, settings, epoch)
+        done = {"epochs": epoch + 1, "seconds": done["seconds"] + monotonic() - start}
+        losses = " ".join(f"{run.loss.item():.3f}" for run in runs.values())
+        print(f"Epoch {epoch + 1}, {done['seconds']:.1f} s, losses {losses}", flush=True)
         must_stop = monotonic() > deadline and done["epochs"] < settings.epochs
-        if done["epochs"] < settings.epochs and (must_stop or done["epochs"] % _SAVED_EVERY == 0):
-            weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            image_tensors.save(done | weights, checkpoint)
-            print(f"{name}: epoch {epoch + 1}, loss {loss.item():.3f}, {done['seconds']:.0f} s", flush=True)
+        if must_stop or done["epochs"] % _SAVED_EVERY == 0:
+            image_tensors.save(done | {name: run.state for name, run in runs.items()}, checkpoint)
         if must_stop:
             return
-
-    with torch.no_grad(), images.autocast():
-        logits = torch.cat([model.eval()(batch).float() for batch in images.test.split(1000)])
-    image_tensors.save({"logits": logits.cpu(), "seconds": done["seconds"]}, work / f"{name}.pt")
+    image_tensors.save(done | {name: run.test_logits() for name, run in runs.items()}, work / "logits.pt")
     checkpoint.unlink(missing_ok=True)
 
 
-def scored(work: Path, labels: Tensor) -> list[record.Row]:
-    """The arms whose runs have finished. Like the branches, a deep ensemble averages its logits."""
-    rows = []
+def scored(logits: dict[str, Tensor], labels: Tensor) -> list[record.Row]:
+    """Like the branches, a deep ensemble averages its logits. The intervals pair the test images."""
+    rows, branched_is_right = [], (logits["branched"].argmax(1) == labels).double()
     for arm, names in ARMS.items():
-        if all((work / f"{name}.pt").exists() for name in names):
-            runs = [torch.load(work / f"{name}.pt") for name in names]
-            probs = torch.stack([run["logits"] for run in runs]).mean(0).softmax(1)
-            scores = (branchify.metrics.accuracy, branchify.metrics.nll, branchify.metrics.ece)
-            row = {"arm": arm, "paper_accuracy": PAPER[arm], "seconds": sum(run["seconds"] for run in runs)}
-            rows.append(row | {score.__name__: score(probs, labels) for score in scores})
+        probs = torch.stack([logits[name] for name in names]).mean(0).softmax(1)
+        scores = (branchify.metrics.accuracy, branchify.metrics.nll, branchify.metrics.ece)
+        gains = branched_is_right - (probs.argmax(1) == labels).double()
+        row = {
+            "arm": arm,
+            "paper_accuracy": PAPER[arm],
+            **{score.__name__: score(probs, labels) for score in scores},
+            "accuracy_of_each": [branchify.metrics.accuracy(logits[n].softmax(1), labels) for n in names],
+            "branched_gain": gains.mean().item(),
+            "branched_gain_margin": 1.96 * gains.std().item() / len(gains) ** 0.5,
+        }
+        rows.append(row)
     return rows
 
 
@@ -163,12 +223,12 @@ def main(
     epochs: int = RECIPE.epochs,
     batch: int = RECIPE.batch_size,
     images: int = 60_000,
-    minutes: float = 8,
+    minutes: float = float("inf"),
     device: str = "cuda",
     compile: bool = True,
     out: Path = record.RESULTS / "table1.json",
 ) -> None:
-    """Call it until it says that it has finished. WORK keeps the decoded images and the runs.
+    """WORK keeps the decoded images and the runs. After --minutes it stops, and the next call goes on.
 
     DATA are folders or tar archives of train/CLASS/ and test/CLASS/, given together or over several calls.
     Training starts once there are --images. Runs are scored after their last epoch.
@@ -185,20 +245,16 @@ def main(
     _require_same(settings, work)
     torch.backends.cudnn.benchmark = True
     training, test, classes = image_tensors.divided(found)
-    on_device = Images(training, test, classes, place)
+    if not (work / "logits.pt").exists():
+        train(settings, Images(training, test, classes, place), work, deadline, compile)
+    if not (work / "logits.pt").exists():
+        print("Not finished. Call again to go on.")
+        return
+    logits = torch.load(work / "logits.pt")
     about = record.environment() | {"device": describe_device(place)} | asdict(settings)
-
-    left = [name for name in RUNS if not (work / f"{name}.pt").exists()]
-    for name in left:
-        train(name, settings, on_device, work, deadline, compile)
-        if rows := scored(work, test[1]):
-            record.write(out, about, rows)
-        # Another run would first have to compile.
-        if monotonic() > deadline - 60 * compile:
-            break
-    print(*scored(work, test[1]), sep="\n")
-    is_finished = all((work / f"{name}.pt").exists() for name in RUNS)
-    print("Finished." if is_finished else "Not finished. Call again to go on.")
+    rows = [record.rounded(row) for row in scored(logits, test[1])]
+    record.write(out, about | {"seconds": round(logits["seconds"])}, rows)
+    print(*rows, "Finished.", sep="\n")
 
 
 if __name__ == "__main__":

@@ -36,20 +36,20 @@ CASES = {
 
 def source_of(name: str) -> nn.Module:
     torch.manual_seed(0)
-    return _like_trained(build_for_timing(CASES[name].spec, None, None), name)
+    return like_trained(build_for_timing(CASES[name].spec, None, None), CASES[name].size)
 
 
 def ensemble_of(name: str, source: nn.Module, **options: Any) -> branchify.Ensemble:
-    return _like_trained(branchify.transform(source, input_size=CASES[name].size, **options), name)
+    return like_trained(branchify.transform(source, input_size=CASES[name].size, **options), CASES[name].size)
 
 
 @torch.no_grad()
-def _like_trained(model: nn.Module, name: str) -> Any:
+def like_trained(model: nn.Module, size: tuple[int, ...]) -> Any:
     """A fresh block's last norm is zero, and an engine may then share or skip that block's weights."""
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d) and not norm.weight.any():
             norm.weight.fill_(0.2)
-    return settled(model, CASES[name].size)
+    return settled(model, size)
 
 
 def file_of(work: Path, name: str, arm: str) -> Path:

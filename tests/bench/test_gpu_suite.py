@@ -2,58 +2,54 @@
 
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import typer
 
 from benchmarks import gpu_suite, record
-from branchify import BranchifyError
-from tests.support import with_quick
 
 ROOT = Path(__file__).parents[2]
+TOY = {"device": "cpu", "batch": 2, "side": 8, "seconds": 0}
+TASKS = {("eager", 1), ("optimized", 1), ("eager", 2), ("optimized", 2), ("training step", 2)}
 
 
-def run_here(job, seconds):
-    """Saves each job the import of torch."""
-    try:
-        job()
-    except SystemExit as end:
-        return "failed" if end.code else "done"
-    except BranchifyError:
-        return "failed"
-    return "done"
+def test_a_model_is_timed_only_once_the_machine_is_quiet():
+    said = []
+    line = SimpleNamespace(add=said.append, wait_for_quiet=partial(said.append, "quiet"))
+    gpu_suite.time_model("tests.support:small_net", False, line, **TOY)
+    assert said[0] == "quiet" and {(row["task"], row["batch"]) for row in said[1:]} == TASKS
 
 
-@pytest.mark.parametrize("run", with_quick([run_here, gpu_suite.run_apart], run_here))
-def test_it_tests_then_times_and_a_failed_job_costs_no_other(run, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(gpu_suite, "run_apart", run)
-    toy, out = "tests.support:small_net", tmp_path / "gpu.json"
-    options = {
-        "device": "cpu",
-        "batch": 2,
-        "side": 8,
-        "seconds": 0,
-        "tests": ROOT / "tests/bench/test_speed.py",
-    }
+def test_a_job_that_runs_out_of_time_is_stopped_and_fails_the_suite(tmp_path):
+    out = tmp_path / "gpu.json"
     with pytest.raises(typer.Exit):
-        gpu_suite.main(out, models=f"no_such_model,{toy}", **options)
+        gpu_suite.main(out, models="resnet18", compiled="", minutes=0.005, tests=tmp_path, **TOY)
+    assert [row["status"] for row in record.read(out)] == ["out of time"]
+
+
+@pytest.mark.zoo
+def test_a_failed_job_costs_no_other_and_what_passed_is_not_run_again(tmp_path):
+    (tmp_path / "test_toy.py").write_text(
+        "import pathlib, pytest\n"
+        f"pytestmark = pytest.mark.cuda  # needs {'cuda'.upper()}\n"
+        "mark = pathlib.Path(__file__).with_name('mark')\n"
+        "def test_only_the_second_time(): assert mark.exists()\n"
+        "def test_only_the_first_time(): mark.touch(exist_ok=False)\n"
+    )
+    toy, out, tests = "tests.support:small_net", tmp_path / "gpu.json", f"{tmp_path.name}/test_toy.py"
+    with pytest.raises(typer.Exit):
+        gpu_suite.main(out, models=f"no_such_model,{toy}", compiled="", tests=tmp_path, **TOY)
     rows = record.read(out)
     statuses = {row["job"]: row["status"] for row in rows if "status" in row}
-    assert statuses == {"tests": "done", "no_such_model": "failed", toy: "done"}
-    assert [row["test"].rpartition("[")[2] for row in rows if "test" in row] == ["cuda]"]
-    timed = {(row["task"], row["batch"]) for row in rows if "ratio" in row}
-    assert timed == {("eager", 1), ("optimized", 1), ("eager", 2), ("optimized", 2), ("training step", 2)}
+    assert statuses == {tests: "failed", "no_such_model": "failed", toy: "done"}
+    assert {(row["task"], row["batch"]) for row in rows if "ratio" in row} == TASKS
 
-    gpu_suite.main(out, models=f"{toy},resnet18", minutes=0, **options)
-    assert "resnet18: not started" in capsys.readouterr().out
-    assert record.read(out) == rows
-
-
-def test_a_job_that_hangs_is_stopped():
-    assert gpu_suite.run_apart(partial(time.sleep, 600), seconds=0.1) == "out of time"
+    gpu_suite.main(out, models=toy, compiled="", tests=tmp_path, **TOY)
+    assert record.matching(record.read(out), {"job": toy}) == record.matching(rows, {"job": toy})
+    assert [row["outcome"] for row in record.read(out) if "test" in row] == ["passed", "passed"]
 
 
 @pytest.mark.zoo

@@ -14,6 +14,11 @@ def test_a_row_keeps_the_machine_and_commit_that_measured_it(tmp_path):
     assert measured_on(file) == "commit aaa and bbb, old and new"
 
 
+def test_a_machine_without_git_still_gets_its_results(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "commit" not in record.environment() and "torch" in record.environment()
+
+
 def test_a_difference_pairs_the_seeds_that_both_arms_have():
     ours, theirs = [0.80, 0.83, 0.79], [0.78, 0.82, 0.75]
     rows = [{"seed": seed, "accuracy": value} for seed, value in enumerate([*ours, 0.1])]

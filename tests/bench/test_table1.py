@@ -8,10 +8,16 @@ import torch
 import torch.nn.functional as F
 import typer
 from PIL import Image
+from torch.nn.utils import parameters_to_vector
 
+import branchify
 from benchmarks import record, table1
 from tests.support import small_net
 
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+]
 TOY = {"model": f"{__name__}:net", "epochs": 4, "batch": 4, "images": 36, "device": "cpu", "compile": False}
 
 
@@ -36,7 +42,7 @@ def parts(tmp_path_factory):
 
 
 def logits(work):
-    return {name: torch.load(work / f"{name}.pt")["logits"] for name in table1.RUNS}
+    return {name: torch.load(work / "logits.pt")[name] for name in table1.RUNS}
 
 
 def test_short_calls_with_one_part_each_end_where_one_long_call_does(parts, tmp_path, capsys):
@@ -58,10 +64,10 @@ def test_short_calls_with_one_part_each_end_where_one_long_call_does(parts, tmp_
     for part in parts:
         table1.main(broken, [part], out=out, minutes=0, **TOY)
     assert "12 of 36 images so far" in capsys.readouterr().out
-    assert torch.load(broken / "branched.checkpoint")["epochs"] == 1
+    assert torch.load(broken / "checkpoint.pt")["epochs"] == 1
     table1.main(broken, out=out, **TOY)
     torch.testing.assert_close(logits(broken), found, rtol=0, atol=0)
-    assert not list(broken.glob("*.checkpoint"))
+    assert not (broken / "checkpoint.pt").exists()
     with pytest.raises(typer.BadParameter, match="holds runs with"):
         table1.main(broken, out=out, **TOY | {"epochs": 5})
 
@@ -81,7 +87,26 @@ def test_an_epoch_has_each_image_once_shifted_and_perhaps_flipped():
     assert [(min(values), max(values)) for values in zip(*ways, strict=True)] == [(0, 1), (0, 8), (0, 8)]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_the_compiled_step_learns_on_a_gpu(parts, tmp_path):
-    table1.main(tmp_path, parts, out=tmp_path / "table.json", **TOY | {"device": "cuda", "compile": True})
-    assert [row["accuracy"] for row in record.read(tmp_path / "table.json")] == [1, 1, 1]
+@pytest.mark.parametrize("device", DEVICES)
+def test_runs_that_step_at_once_each_follow_a_plain_loop(device):
+    split = torch.randint(256, (12, 3, 16, 16), dtype=torch.uint8), torch.randint(3, (12,))
+    images = table1.Images(split, split, 3, torch.device(device))
+    settings = table1.Settings(TOY["model"], "parity", epochs=1, batch=4)
+    runs = {name: table1.Run(name, settings, images, compile=False) for name in ("branched", "single-1")}
+    table1.train_one_epoch(runs, images, settings, epoch=0)
+    for name, run in runs.items():
+        model = table1.build(name, settings, images)
+        start = parameters_to_vector(weight.contiguous() for weight in model.parameters())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4, nesterov=True)
+        schedule = branchify.schedules.cifar(optimizer, 3)
+        for batch in zip(*(part.split(4) for part in images.epoch(table1.RUNS[name])), strict=True):
+            optimizer.zero_grad()
+            with images.autocast():
+                loss = table1.loss_of(model, branchify.SelfDistillationLoss(), *batch)
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        found, expected = (
+            parameters_to_vector(w.contiguous() for w in m.parameters()) for m in (run.model, model)
+        )
+        assert (found - expected).norm() < 0.05 * (expected - start).norm()
