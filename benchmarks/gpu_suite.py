@@ -21,7 +21,7 @@ import branchify
 from benchmarks import record
 from benchmarks.speed.networks import CASES, like_trained
 from branchify._utils.introspect import default_input_size
-from branchify.workflows.bench import describe_device, measure
+from branchify.workflows.bench.side_by_side import describe_device, measure
 from branchify.zoo.by_name import build_for_timing
 
 TESTS = Path(__file__).parents[1] / "tests"

@@ -21,7 +21,7 @@ from benchmarks import image_tensors, record
 from benchmarks.image_tensors import Split
 from branchify.core.task import Task
 from branchify.schedules import FACTORS
-from branchify.workflows.bench import describe_device
+from branchify.workflows.bench.side_by_side import describe_device
 from branchify.workflows.train.recipe import PRESETS
 from branchify.zoo.by_name import build_for_timing
 

@@ -28,6 +28,7 @@ from .workflows.train.result import TrainingResult as TrainingResult
 from .workflows.train.train import train as train
 
 # The parts of a model, which pickles name as branchify.X too. They are not public.
+from .core.answer import Decision as Decision
 from .core.task import Task as Task
 from .nn.heads import AttentionHead as AttentionHead
 from .nn.heads import LinearHead as LinearHead
@@ -43,7 +44,6 @@ from .nn.plan import FitReport as FitReport
 from .nn.plan import LayerPlan as LayerPlan
 from .nn.plan import Part as Part
 from .nn.plan import Stage as Stage
-from .nn.predictor import Decision as Decision
 from .nn.programs.steps import Ref as Ref
 from .nn.programs.steps import Step as Step
 from .nn.programs.subnet import Subnet as Subnet

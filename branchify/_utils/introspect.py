@@ -4,6 +4,7 @@ import copy
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -105,8 +106,13 @@ def eager_copy(model: M, device: torch.device | str | None = None) -> M:
 
 
 def first_weight(model: nn.Module) -> Tensor:
-    """A tensor with the dtype and device that the model's input needs."""
-    return next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+    """A tensor with the dtype and device that the model's input needs. An engine has a buffer for this."""
+    tensors = chain(model.parameters(), model.buffers())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def convs_of(model: nn.Module) -> list[nn.modules.conv._ConvNd]:

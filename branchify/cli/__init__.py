@@ -1,10 +1,13 @@
-"""The `branchify` command. Exit status: 0 fine, 1 a check failed, 2 bad input."""
+"""The `branchify` command. Exit status: 0 fine, 1 a check failed, 2 bad input.
+
+Each command imports its work when it runs, so that help and a wrong flag answer without loading torch.
+"""
 
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,9 +16,9 @@ from branchify.cli.bench import bench
 from branchify.cli.calibrate import calibrate
 from branchify.cli.evaluate import evaluate
 from branchify.cli.export import export
+from branchify.cli.output import BAD_INPUT, flags_by_keyword, print_notice
 from branchify.cli.predict import predict
 from branchify.cli.stack import stack
-from branchify.cli.status import BAD_INPUT, print_error
 from branchify.cli.train import train
 from branchify.errors import BranchifyError
 
@@ -32,21 +35,30 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     _version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Turn a CNN into an ensemble that costs what the one network did."""
+    group: Any = context.command
+    options = [each for each in group.commands[context.invoked_subcommand].params if each.opts[0][0] == "-"]
+    negated = {f"no_{each.name}": each.secondary_opts[0] for each in options if each.secondary_opts}
+    flags_by_keyword.set({each.name: each.opts[0] for each in options} | negated)
 
 
 def main(args: Sequence[str] | None = None) -> None:
     args = (sys.argv[1:] if args is None else args) or ["--help"]
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print("warning:", message, file=sys.stderr)
-            sys.exit(app(args, prog_name="branchify", standalone_mode=False))
+            warnings.showwarning = lambda message, *_, **__: print_notice("warning", message)
+            status = app(args, prog_name="branchify", standalone_mode=False)
+            sys.stdout.flush()  # a full disk may show only now
+            sys.exit(status)
     except BranchifyError as error:
-        print_error(str(error))
+        print_notice("error", error)
     except typer.TyperException as error:
-        print_error(f"{error.format_message().rstrip('.')}. See --help.")
+        print_notice("error", f"{error.format_message().rstrip('.')}. See --help.")
+    except OSError as error:
+        print_notice("error", f"{error.filename or 'The output'} failed: {error.strerror or error}.")
     sys.exit(BAD_INPUT)

@@ -9,10 +9,9 @@ from typing import Annotated
 
 import typer
 
-from branchify.cli.model_files import is_checkpoint
-from branchify.cli.parsing import DATA_HELP, MODEL_HELP, fractions, numbers, option
+from branchify.cli import flags
+from branchify.cli.flags import DATA_HELP, MODEL_HELP, option
 from branchify.errors import BranchifyError
-from branchify.workflows.stack.stack_files import StackOptions, stack_files
 
 _choice, _student, _files, _images = (
     partial(option, panel) for panel in ("Choosing", "Distilling", "Files", "Images")
@@ -63,17 +62,15 @@ def stack(
     batch_size: Annotated[int, _images("Images at a time.", "64")] = 64,
 ) -> None:
     """Combine saved checkpoints into a better model, and compare the ways to do it."""
+    from branchify.files.origins import Origin, origin_of
+    from branchify.workflows.stack.stack_files import StackOptions, stack_files
+
     same_names = {
         name: value for name, value in locals().items() if name in StackOptions.__dataclass_fields__
     }
-    if is_checkpoint(Path(model)):
+    if origin_of(model) is Origin.CHECKPOINT:
         raise BranchifyError(f"{model} has weights alone. Give their MODEL first. {MODEL_HELP}")
-    preprocessing = {
-        "input_size": numbers("--input-size", input_size, "3,224,224"),
-        "mean": fractions("--mean", mean),
-        "std": fractions("--std", std),
-        "crop_pct": crop_pct,
-    }
+    preprocessing = flags.preprocessing(input_size, mean, std, crop_pct, None, None)
     with redirect_stdout(sys.stderr):
         stacked = stack_files(model, paths or [], StackOptions(**same_names, preprocessing=preprocessing))
     print(json.dumps(stacked.document, indent=2) if as_json else stacked.text)

@@ -10,18 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from branchify._utils.checks import check_path
-from branchify.cli.model_files import is_checkpoint, refuse_onnx
-from branchify.cli.parsing import DATA_HELP, MODEL_HELP, fractions, numbers, option
-from branchify.cli.scores import print_scores
-from branchify.core.info import ModelInfo
+from branchify.cli import flags
+from branchify.cli.flags import DATA_HELP, MODEL_HELP, numbers, option
+from branchify.cli.output import print_text
 from branchify.errors import BranchifyError
-from branchify.files.run_files import SNAPSHOTS, RunFiles
-from branchify.metrics.evaluation import Evaluation
-from branchify.workflows.stack.stack_files import StackOptions, stack_files
-from branchify.workflows.train.result import TrainingResult
-from branchify.workflows.train.source import checkpoint_file, holds_model, is_saved
-from branchify.workflows.train.train import train as run_training
-from branchify.zoo.by_name import is_library_name
 
 _start, _data, _shape, _recipe, _cycles, _run = (
     partial(option, panel) for panel in ("Checkpoint", "Data", "Transform", "Recipe", "Snapshots", "Run")
@@ -92,13 +84,20 @@ def train(
     """Branch a model and train it on labelled images."""
     # Every flag but one is an argument of the function, under the same name.
     arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
-    refuse_onnx(checkpoint)
-    if model and is_checkpoint(Path(model)):
+    from branchify.core.info import ModelInfo
+    from branchify.files.origins import Origin, origin_of
+    from branchify.files.run_files import RunFiles
+    from branchify.workflows.stack.stack_files import StackOptions, stack_files
+    from branchify.workflows.train.source import is_saved
+    from branchify.workflows.train.train import train as run_training
+    from branchify.zoo.by_name import is_library_name
+
+    if model and origin_of(model) is Origin.CHECKPOINT:
         raise BranchifyError(f"{model} has weights alone. Write: branchify train MODEL --checkpoint {model}")
     arguments["model"] = model or _model_in(checkpoint)
     arguments["groups"] = numbers("--groups", groups, "1,2,3")
-    arguments["input_size"] = numbers("--input-size", input_size, "3,224,224")
-    arguments["mean"], arguments["std"] = fractions("--mean", mean), fractions("--std", std)
+    stated = flags.preprocessing(input_size, mean, std, crop_pct, None, None)
+    arguments |= {name: stated[name] for name in ("input_size", "mean", "std")}
     with redirect_stdout(sys.stderr):
         result = run_training(**arguments)
     if not result.is_first_process:
@@ -120,6 +119,9 @@ def train(
 
 
 def _model_in(checkpoint: Path | None) -> str:
+    from branchify.files.run_files import SNAPSHOTS
+    from branchify.workflows.train.source import checkpoint_file, holds_model
+
     if checkpoint is None:
         raise BranchifyError(f"Give a MODEL. {MODEL_HELP}")
     file = checkpoint_file(checkpoint)
@@ -130,12 +132,12 @@ def _model_in(checkpoint: Path | None) -> str:
     return str(file.absolute())
 
 
-def _evaluations(result: TrainingResult) -> dict[str, Evaluation]:
+def _evaluations(result: Any) -> dict[str, Any]:
     plain = {"plain": result.plain_evaluation} if result.plain_evaluation else {}
     return {"ensemble": result.evaluation} | plain
 
 
-def _document(result: TrainingResult, calibration: dict[str, Any] | None) -> dict[str, Any]:
+def _document(result: Any, calibration: dict[str, Any] | None) -> dict[str, Any]:
     comparison = result.comparison
     return {title: evaluation.to_dict() for title, evaluation in _evaluations(result).items()} | {
         "verdict": result.verdict,
@@ -145,8 +147,10 @@ def _document(result: TrainingResult, calibration: dict[str, Any] | None) -> dic
     }
 
 
-def _print_summary(result: TrainingResult, run: RunFiles, calibration: dict[str, Any] | None) -> None:
-    print_scores(_evaluations(result))
+def _print_summary(result: Any, run: Any, calibration: dict[str, Any] | None) -> None:
+    from branchify.report import tables
+
+    print_text(str(tables.scores({title: each.to_dict() for title, each in _evaluations(result).items()})))
     print()
     if verdict := result.verdict:
         print(verdict)

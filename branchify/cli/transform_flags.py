@@ -7,9 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from branchify._utils.checks import MAX_CLASSES, check_count
-from branchify.cli.parsing import numbers, option
-from branchify.errors import BranchifyError
-from branchify.rewrite.options import check_options
+from branchify.cli.flags import numbers, option
 
 transform_option = partial(option, "Transform")
 
@@ -27,19 +25,13 @@ NumClasses = Annotated[int | None, typer.Option(help="Build the model with this 
 
 def transform_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Of a command's arguments, those that were given for `transform`, checked."""
+    from branchify.rewrite.options import check_options
+
     if flags["num_classes"] is not None:
-        check_count("--num-classes", flags["num_classes"], MAX_CLASSES)
-    given = {
-        name: flags.get(name) for name in ("n", "split", "shared_groups", "widths", "head", "init", "seed")
-    }
+        check_count("num_classes", flags["num_classes"], MAX_CLASSES)
+    given = {name: flags.get(name) for name in ("n", "split", "shared_groups", "widths", "head")}
     given["groups"] = numbers("--groups", flags["groups"], "1,2,3")
     given["input_size"] = numbers("--input-size", flags["input_size"], "3,224,224")
     options = {name: value for name, value in given.items() if value is not None}
     check_options(**options)
     return options
-
-
-def refuse_for_an_ensemble(options: Mapping[str, Any], done: str) -> None:
-    if options:
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in options)
-        raise BranchifyError(f"It is an ensemble already, and is {done} as it was built. Leave out {flags}.")

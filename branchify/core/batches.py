@@ -1,61 +1,56 @@
-"""Inputs and labels, from batches as data loaders give them."""
+"""The one reader of users' batches, in the forms that data loaders give."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
 
-from branchify._utils.introspect import first_weight
-from branchify.core.outputs import main_output, with_batch_axis
-from branchify.errors import BranchifyError, summarise
+from branchify.errors import BranchifyError
 
 Batches = Iterable[Any]
 
 _INPUT_KEYS = ("image", "images", "img", "input", "inputs", "pixel_values", "x", "data")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_ROWS_OF_A_TENSOR = 256  # that go in one batch, where the data is a single tensor
 
 
-def inputs_of(batch: Any) -> Tensor:
-    return batch if isinstance(batch, Tensor) else _part(batch, 0, _INPUT_KEYS)
+class Batch(NamedTuple):
+    inputs: Tensor
+    labels: Tensor | None = None  # on the CPU
+    names: Sequence[str] | None = None  # of the images, for messages
+
+    def required_labels(self) -> Tensor:
+        if self.labels is None:
+            raise BranchifyError(
+                "A batch must be (inputs, labels) as tensors, or a dict with one of the keys "
+                f"{', '.join(_LABEL_KEYS)}."
+            )
+        return self.labels
 
 
-def labels_of(batch: Any) -> Tensor:
-    labels = _part(batch, 1, _LABEL_KEYS).cpu()
-    return labels if labels.ndim else labels[None]  # squeeze() leaves no axis to a batch of one
+def read_batches(data: Batches) -> Iterator[Batch]:
+    """From tensors, (inputs, labels) pairs or dicts. Batches that a filter emptied are left out."""
+    batches = (_as_batch(item, number) for number, item in enumerate(_items_in(data)))
+    return (batch for batch in batches if batch.inputs.numel())
 
 
-def _part(batch: Any, position: int, keys: tuple[str, ...]) -> Tensor:
-    part = None
-    if isinstance(batch, Mapping):
-        part = next((batch[key] for key in keys if key in batch), None)
-    elif isinstance(batch, list | tuple) and len(batch) > position:
-        part = batch[position]
-    if not isinstance(part, Tensor):
+def first_and_all(data: Batches) -> tuple[Batch, Iterator[Batch]]:
+    """A look at the first batch that does not use it up."""
+    batches = read_batches(data)
+    if (first := next(batches, None)) is None:
+        used_up = " A generator is empty once it has been read." * isinstance(data, Iterator)
         raise BranchifyError(
-            f"A batch must be (inputs, labels) as tensors, or a dict with one of the keys {', '.join(keys)}."
+            f"The data gave no batches.{used_up} Pass a DataLoader or a list that is not empty."
         )
-    return part
+    return first, chain([first], batches)
 
 
-def forward(model: nn.Module, inputs: Tensor) -> Tensor:
-    """The model's main output, with its batch axis."""
-    return with_batch_axis(main_output(call(model, inputs)), len(inputs))
-
-
-@torch.no_grad()
-def call(model: nn.Module, inputs: Tensor, **options: Any) -> Any:
-    """On inputs from any device and in any precision."""
-    like = first_weight(model)
-    # A copy, since a model may normalise its input in place.
-    given = inputs.to(like.device, like.dtype if inputs.is_floating_point() else None, copy=True)
-    try:
-        return model(given, **options)
-    except (RuntimeError, ValueError, AssertionError) as error:
-        raise BranchifyError(
-            f"The model does not run on a batch of shape {tuple(inputs.shape)} ({summarise(error)})."
-        ) from error
+def repeatable(data: Batches) -> Batches:
+    """A generator is kept in memory, since it would be empty on the second pass."""
+    items = _items_in(data)
+    return list(items) if hasattr(items, "__next__") else items
 
 
 def class_indices(labels: Tensor, count: int, classes: int) -> Tensor:
@@ -67,25 +62,37 @@ def class_indices(labels: Tensor, count: int, classes: int) -> Tensor:
     return flat.long()
 
 
-def repeatable(data: Batches) -> Batches:
-    """A generator is kept in memory, since it would be empty on the second pass."""
-    _require_batches(data)
-    return list(data) if hasattr(data, "__next__") else data
-
-
-def first_and_all(data: Batches) -> tuple[Any, Iterator[Any]]:
-    """A look at the first batch that does not use it up. Batches that a filter emptied are left out."""
-    _require_batches(data)
-    batches = (batch for batch in data if inputs_of(batch).numel())
-    if (first := next(batches, None)) is None:
-        raise _no_batches()
-    return first, chain([first], batches)
-
-
-def _require_batches(data: object) -> None:
-    if not isinstance(data, Iterable) or isinstance(data, str | Tensor):
+def _items_in(data: object) -> Batches:
+    if isinstance(data, Tensor):
+        return data.split(_ROWS_OF_A_TENSOR) if data.ndim else [data]
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        raise BranchifyError("Expected batches; got a Dataset. Put it in a DataLoader.")
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes | Mapping):
         raise BranchifyError(f"Expected batches, such as a DataLoader; got {type(data).__name__}.")
+    return data
 
 
-def _no_batches() -> BranchifyError:
-    return BranchifyError("The data gave no batches. Pass a DataLoader or a list that is not empty.")
+def _as_batch(item: Any, number: int) -> Batch:
+    if isinstance(item, Batch):
+        return item
+    inputs = _part([item] if isinstance(item, Tensor) else item, 0, _INPUT_KEYS)
+    if inputs is None:
+        raise BranchifyError(
+            f"Batch {number} is a {type(item).__name__} that holds no tensor of inputs. A batch must be a "
+            f"tensor, (inputs, labels), or a dict with one of the keys {', '.join(_INPUT_KEYS)}."
+        )
+    if not inputs.isfinite().all():
+        raise BranchifyError(f"Batch {number} holds NaN or infinity. Check the inputs' preprocessing.")
+    labels = _part(item, 1, _LABEL_KEYS)
+    # squeeze() leaves no axis to the labels of a batch of one.
+    return Batch(inputs, None if labels is None else labels.cpu().reshape(labels.shape or (1,)))
+
+
+def _part(item: Any, position: int, keys: tuple[str, ...]) -> Tensor | None:
+    part = None
+    if isinstance(item, Mapping):
+        part = next((item[key] for key in keys if key in item), None)
+    elif isinstance(item, list | tuple) and len(item) > position:
+        part = item[position]
+    # A subclass, such as MONAI's, would carry its own indexing into all that is computed from it.
+    return part.as_subclass(Tensor).detach() if isinstance(part, Tensor) else None

@@ -1,19 +1,17 @@
 """All that is known about a model beside its layers, as one record that travels with it."""
 
 import copy
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from branchify._utils.checks import InputSize
-from branchify._utils.introspect import first_weight, private_copy
-from branchify.core.outputs import main_output, with_batch_axis
+from branchify._utils.checks import InputSize, check_input_size
+from branchify._utils.introspect import default_input_size
 from branchify.core.preprocessing import Preprocessing
+from branchify.core.seen import SeenImages, all_of
 from branchify.core.task import Task
 from branchify.errors import BranchifyError
 
@@ -21,6 +19,7 @@ M = TypeVar("M", bound=nn.Module)
 
 INFO_VERSION = 1
 _RECORD = "_branchify_info"
+_SEEN = ("learned_from", "chosen_by")
 # Users and timm read and set these as attributes of the model, so that is where they are kept.
 _ATTRIBUTES = (
     "num_classes",
@@ -43,9 +42,13 @@ class ModelInfo:
     task: Task | None = None
     label_columns: tuple[str, ...] | None = None  # those that it learned, if the labels were a CSV file
     mask_values: tuple[int, ...] | None = None  # each class's pixel value in the masks that it learned
+    ignored_value: int | None = None  # that of their unlabelled pixels
     calibration: dict[str, Any] | None = None  # what `calibrate` promised, and on how much data
-    held_out_from: str | None = None  # the fingerprint of the data, if `train` had to divide it
-    chosen_on: str | None = None  # that of the data whose validation labels picked this epoch
+    learned_from: SeenImages | None = None
+    chosen_by: SeenImages | None = None  # the images whose labels picked its epoch, weights or exits
+    # Models of formats 1 and 2 have these fingerprints of a whole data set in place of the two records.
+    held_out_from: str | None = None  # if `train` had to divide the data
+    chosen_on: str | None = None
     pretrained_cfg: dict[str, Any] | None = None
     default_cfg: dict[str, Any] | None = None
     libraries: dict[str, str] | None = None  # the versions that wrote the file that it came from
@@ -66,12 +69,14 @@ class ModelInfo:
         return model
 
     def to_dict(self) -> dict[str, Any]:
-        record = asdict(self) | {"version": INFO_VERSION}
+        record: dict[str, Any] = asdict(self) | {"version": INFO_VERSION}
         if self.class_names is not None:
             record["class_names"] = list(self.class_names)
         if self.preprocessing is not None:
             record["preprocessing"] = self.preprocessing.timm_arguments()
             record["pixel_range"] = self.preprocessing.pixel_range
+        for name in _SEEN:
+            record[name] = record[name] and record[name]["text"]
         return {name: value for name, value in record.items() if value is not None}
 
     @classmethod
@@ -82,6 +87,8 @@ class ModelInfo:
         known["class_names"] = _class_names(known["class_names"])
         for name in ("input_size", "label_columns", "mask_values"):
             known[name] = None if known[name] is None else tuple(known[name])
+        for name in _SEEN:
+            known[name] = None if known[name] is None else SeenImages(known[name])
         known["task"] = known["task"] and Task(**known["task"])
         known["preprocessing"] = _preprocessing(known["preprocessing"], record.get("pixel_range"))
         return cls(**known)
@@ -89,11 +96,26 @@ class ModelInfo:
     def with_changes(self, **changes: Any) -> "ModelInfo":
         return replace(self, **changes)
 
+    def having_seen(self, *others: "ModelInfo") -> "ModelInfo":
+        """For a model that was made from others too, and so owes something to every image that they saw."""
+        infos = self, *others
+        return self.with_changes(**{name: all_of(getattr(info, name) for info in infos) for name in _SEEN})
+
+
+def input_size_of(model: nn.Module) -> InputSize:
+    """The size that a model, or one inside it, was trained at, else planned for, else configured with."""
+    for module in model.modules():
+        info = ModelInfo.of(module) if module is model or _RECORD in vars(module) else ModelInfo()
+        planned = getattr(vars(module).get("plan"), "input_size", None)
+        if size := info.preprocessing.input_size if info.preprocessing else info.input_size or planned:
+            return check_input_size(size)
+    return default_input_size(model)
+
 
 def forget_classes(model: nn.Module) -> None:
     """Drop what was true only of a classifier that has been replaced."""
     vars(model).pop("class_names", None)
-    stale = ("calibration", "chosen_on", "label_columns", "mask_values")
+    stale = ("calibration", "chosen_on", "chosen_by", "label_columns", "mask_values", "ignored_value")
     vars(model)[_RECORD] = {k: v for k, v in vars(model).get(_RECORD, {}).items() if k not in stale}
 
 
@@ -129,12 +151,10 @@ def _class_names(given: Any) -> tuple[str, ...] | None:
                 return tuple(_without_arrays(names[index]) for index in indices)
     elif isinstance(given, Iterable) and not isinstance(given, str | set | frozenset):
         return tuple(map(_without_arrays, given))
-    warnings.warn(
-        "The model's class_names do not say which output has which name, and are ignored. "
-        "Set them to a list, in the order of the outputs.",
-        stacklevel=2,
+    raise BranchifyError(
+        "The model's class_names do not say which output has which name. Set them to a list in the order of "
+        "the outputs, or to a dict whose indices count from 0."
     )
-    return None
 
 
 def _preprocessing(arguments: object, pixel_range: object) -> Preprocessing | None:
@@ -156,18 +176,3 @@ def _with_channels(size: int | InputSize, mean: object) -> InputSize:
     if isinstance(size, int):
         return channels, size, size
     return (channels, *size) if len(size) == 2 and size[0] != channels else size
-
-
-def task_of(model: nn.Module, inputs: Tensor) -> Task:
-    """The task that the model records, else the one that its outputs show for a batch of `inputs`."""
-    if recorded := ModelInfo.of(model).task:
-        return recorded
-    like = first_weight(model)
-    with torch.inference_mode(False), torch.enable_grad():
-        # A compiled or foreign engine cannot be copied, and has no mode to set.
-        needs_copy = any(m.training for m in model.modules()) or like.is_inference()
-        probe = private_copy(model).eval() if needs_copy and like.numel() else model
-        sample = inputs[:2].detach().to(like.device, copy=True)
-        if sample.is_floating_point():
-            sample = sample.to(like.dtype).requires_grad_().clone()  # a model may change its input in place
-        return Task().seen_in(with_batch_axis(main_output(probe(sample)), len(sample)))

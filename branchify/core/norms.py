@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from branchify.core.batches import Batches, forward, inputs_of
+from branchify.core.batches import Batches, read_batches
+from branchify.core.running import answer_to
 from branchify.errors import BranchifyError
 
 
@@ -24,13 +25,13 @@ def refresh_norms(model: nn.Module, data: Batches) -> None:
     try:
         model.eval()
         seen = 0
-        for inputs in map(inputs_of, data):
+        for inputs, *_ in read_batches(data):
             if len(inputs) < 2:
                 continue  # one sample has no variance
             seen += len(inputs)
             for norm in norms:
                 norm.training, norm.momentum = True, len(inputs) / seen
-            forward(model, inputs)
+            answer_to(model, inputs)
         if not seen:
             raise BranchifyError("The data to refresh the norms on is empty. Give batches of two or more.")
     except BaseException:

@@ -38,9 +38,14 @@ class Preprocessing:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """From values between 0 and 255."""
-        # A blocking copy would make each training step wait for the GPU.
+        # A blocking copy would make each training step wait for CUDA. On MPS only a blocking one is safe.
         mean, std = (
-            torch.tensor(values).view(-1, 1, 1).to(pixels.device, non_blocking=True) * 255
+            torch.tensor(values).view(-1, 1, 1).to(pixels.device, non_blocking=pixels.is_cuda) * 255
             for values in (self.mean, self.std)
         )
         return (pixels - mean) / std
+
+    def pixels_of(self, inputs: Tensor) -> Tensor:
+        """Undoes `normalise`, on the CPU."""
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return (255 * (inputs.cpu() * std + mean)).round().byte()

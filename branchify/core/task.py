@@ -1,20 +1,18 @@
 """What a model's outputs mean, and the loss that follows from it."""
 
 from dataclasses import dataclass, replace
-from math import inf
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from branchify._utils.checks import check_choice
 from branchify._utils.pickling import stored
 from branchify.core.endings import Ending, ending_in_history, within_zero_and_one
+from branchify.core.task_kinds import CLASS_AXIS, KINDS, mean_where
 from branchify.errors import BranchifyError
 
 TaskKind = Literal["multiclass", "multilabel", "regression"]
-CLASS_AXIS = 1
 
 
 @stored
@@ -36,6 +34,10 @@ class Task:
         check_choice("task", self.kind, get_args(TaskKind))
         if self.ignore_index is not None and type(self.ignore_index) is not int:
             raise BranchifyError(f"ignore_index must be a whole number or None; got {self.ignore_index!r}.")
+
+    @classmethod
+    def of_classifier(cls, outputs: int, gives_probabilities: bool) -> "Task":
+        return cls("multilabel" if outputs == 1 else "multiclass", None, gives_probabilities)
 
     def seen_in(self, outputs: Tensor, axis: int = CLASS_AXIS) -> "Task":
         """This task, corrected by what the outputs show: a single logit, or a final softmax or sigmoid.
@@ -63,18 +65,19 @@ class Task:
     def logits(self, outputs: Tensor) -> Tensor:
         """A model's outputs with its own softmax or sigmoid undone, in at least single precision."""
         outputs = outputs.float() if outputs.element_size() < 4 else outputs
-        if not self.gives_probabilities or self.kind == "regression":
-            return outputs
-        precision = torch.finfo(outputs.dtype)
-        if self.kind == "multilabel":
-            return torch.logit(outputs, precision.eps)
-        return outputs.clamp_min(precision.tiny).log()
+        return KINDS[self.kind].logits(outputs) if self.gives_probabilities else outputs
 
     def probabilities(self, logits: Tensor, axis: int = CLASS_AXIS) -> Tensor:
         """For regression, the values themselves."""
-        if self.kind == "regression":
-            return logits
-        return logits.softmax(axis) if self.kind == "multiclass" else logits.sigmoid()
+        return KINDS[self.kind].probabilities(logits, axis)
+
+    def decisions(self, logits: Tensor) -> Tensor | None:
+        """The likeliest class, or whether each tag is present. None for regression."""
+        return KINDS[self.kind].decisions(logits)
+
+    def mix(self, members: Tensor, weights: Tensor) -> Tensor:
+        """From logits (members, B, classes, ...) to those of their mixture. The weights sum to 1."""
+        return KINDS[self.kind].mix(members, weights.reshape(-1, *[1] * (members.ndim - 1)))
 
     def loss(
         self, logits: Tensor, target: Tensor, weight: Tensor | None = None, label_smoothing: float = 0.0
@@ -83,17 +86,8 @@ class Task:
 
         `weight` has an entry for each class. For tags it weighs the positive cases, as `pos_weight` does.
         """
-        if self.kind == "multiclass":
-            return self._cross_entropy(logits, target, weight, label_smoothing)
-        labelled = self.is_labelled(target)
-        target = target.to(logits.dtype).where(labelled, 0)
-        weight = None if weight is None else weight.view(-1, *[1] * (logits.ndim - 2))
-        if self.kind == "regression":
-            errors = (logits - target).square() * (1 if weight is None else weight)
-        else:
-            smoothed = target * (1 - label_smoothing) + label_smoothing / 2
-            errors = F.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=weight, reduction="none")
-        return errors.where(labelled, 0).sum() / labelled.sum().clamp_min(1)
+        labelled = None if self.ignore_index is None else self.is_labelled(target)
+        return KINDS[self.kind].loss(logits, target, labelled, weight, label_smoothing)
 
     def divergence(
         self, student: Tensor, teacher: Tensor, temperature: float = 1.0, where: Tensor | None = None
@@ -102,46 +96,15 @@ class Task:
 
         `student` may have a leading axis of members. `where` marks the labels that count.
         """
-        if self.kind == "regression":
-            gaps = (student - teacher).square()
-        else:
-            gaps = temperature**2 * self._kl(student / temperature, teacher / temperature)
-        if where is None:
-            return gaps.mean()
-        return gaps.where(where, 0).sum() / where.expand_as(gaps).sum().clamp_min(1)
+        return mean_where(where, KINDS[self.kind].gaps(student, teacher, temperature))
 
-    def _kl(self, student: Tensor, teacher: Tensor) -> Tensor:
-        if self.kind == "multiclass":
-            axis = CLASS_AXIS - teacher.ndim  # counted from the end, so that it holds for members too
-            return _kl_terms(teacher.log_softmax(axis), student.log_softmax(axis)).sum(axis)
-        present = _kl_terms(F.logsigmoid(teacher), F.logsigmoid(student))
-        return present + _kl_terms(F.logsigmoid(-teacher), F.logsigmoid(-student))
-
-    def _cross_entropy(
-        self, logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float
-    ) -> Tensor:
-        if target.ndim == logits.ndim:
-            return F.cross_entropy(logits, target.to(logits.dtype), weight, label_smoothing=smoothing)
-        if self.ignore_index is None:
-            return F.cross_entropy(logits, target.long(), weight, label_smoothing=smoothing)
-        target = target.long()
-        total = F.cross_entropy(
-            logits, target, weight, ignore_index=self.ignore_index, reduction="sum", label_smoothing=smoothing
-        )
-        # torch's own mean is NaN for a batch in which everything is ignored.
-        labelled = target != self.ignore_index
-        count = labelled.sum() if weight is None else (weight[target * labelled] * labelled).sum()
-        return total / count.where(count > 0, 1)
+    def is_sound(self, logits: Tensor) -> Tensor:
+        return KINDS[self.kind].is_sound(logits)
 
     def is_labelled(self, target: Tensor) -> Tensor:
         if self.ignore_index is None:
             return torch.ones_like(target, dtype=torch.bool)
         return target.float() != self.ignore_index
-
-
-def _kl_terms(log_teacher: Tensor, log_student: Tensor) -> Tensor:
-    # A class that the teacher rules out adds nothing, where infinity times zero would add NaN.
-    return log_teacher.exp() * (log_teacher - log_student).where(log_teacher > -inf, 0)
 
 
 def _sums_to_one(outputs: Tensor, axis: int) -> bool:

@@ -1,24 +1,26 @@
 """`branchify.calibrate`: from a classifier and validation data to a module that decides."""
 
 import warnings
-from itertools import chain
 from math import inf
 
 import torch
 from torch import Tensor, nn
 
 from branchify._utils.checks import check_fraction
-from branchify._utils.introspect import private_copy, unwrap
+from branchify._utils.introspect import first_weight, private_copy, unwrap
 from branchify._utils.rows import by_rows
-from branchify.core.batches import Batches, class_indices, first_and_all, forward, inputs_of, labels_of
-from branchify.core.endings import within_zero_and_one
-from branchify.core.info import ModelInfo, task_of
+from branchify.core.answer import Answer, wrong_kind
+from branchify.core.batches import Batches, class_indices, first_and_all
+from branchify.core.info import ModelInfo
+from branchify.core.running import answer_to, answers, has_weights
+from branchify.core.seen import without_seen
 from branchify.core.task import Task
+from branchify.core.task_finding import task_of
 from branchify.decide import label_sets as sets
 from branchify.decide import risk as risk_control
 from branchify.errors import BranchifyError
 from branchify.metrics.classification import calibrating_temperature
-from branchify.nn.predictor import Predictor, unfamiliarity
+from branchify.nn.predictor import Predictor, class_logits, unfamiliarity
 
 
 def calibrate(
@@ -46,10 +48,15 @@ def calibrate(
     risk = None if risk is None else check_fraction("risk", risk)
     coverage = None if coverage is None else check_fraction("coverage", coverage)
     source = unwrap(model)
-    predictor, logits, labels = _run(source.model if isinstance(source, Predictor) else source, data)
+    network, (first, batches) = _network_of(source), first_and_all(data)
+    task = task_of(network, first.inputs, assumed="multiclass")
+    example = answer_to(network, first.inputs[:2], task)
+    require_classifier("calibrate", task, example, first.required_labels()[:2])
+    info = ModelInfo.of(source).with_changes(task=task)
+    logits, labels = _logits_and_labels(network, without_seen(batches, info.chosen_by), task)
     require_enough(len(labels), risk, coverage)
-    info = ModelInfo.of(source)
 
+    predictor = Predictor(network, example.logits.shape[1], task.gives_probabilities)
     predictor.temperature = calibrating_temperature(logits, labels)
     _fit_acceptance(predictor, logits, labels, risk)
     _fit_confidence(predictor, logits, labels)
@@ -70,12 +77,11 @@ def calibrate(
         "accepted": accepted.double().mean().item(),
         "set_size": set_sizes.double().mean().item(),
     }
-    device = next(chain(source.parameters(), source.buffers()), logits).device
-    predictor.set_thresholds = predictor.set_thresholds.to(device)
+    predictor.set_thresholds = predictor.set_thresholds.to(first_weight(network).device)
     return info.with_changes(calibration=calibration).attach_to(predictor.eval())
 
 
-def require_enough(count: int, risk: float | None, coverage: float | None) -> None:
+def require_enough(count: int, risk: float | None, coverage: float | None, unit: str = "inputs") -> None:
     needs = {}
     if risk is not None:
         needs[f"risk={risk}"] = risk_control.fewest_inputs(check_fraction("risk", risk))
@@ -84,52 +90,50 @@ def require_enough(count: int, risk: float | None, coverage: float | None) -> No
     promise = max(needs, key=lambda name: needs[name], default=None)
     if promise and count < needs[promise]:
         raise BranchifyError(
-            f"{promise} needs at least {needs[promise]} validation inputs, and there are {count}. "
+            f"{promise} needs at least {needs[promise]} validation {unit}, and there are {count}. "
             "Add data, or ask for less. Several times that number lets far more inputs be accepted."
         )
 
 
-def _run(model: nn.Module, data: Batches) -> tuple[Predictor, Tensor, Tensor]:
-    """A predictor that is yet to be fitted, and the logits and labels to fit it on."""
-    # An engine's module has no parameters that could change, and cannot always be copied.
-    own = private_copy(model).eval() if any(True for _ in model.parameters()) else model
-    first, batches = first_and_all(data)
-    outputs = forward(own, inputs_of(first))
-    task = task_of(own, inputs_of(first))
-    _require_classifier(task, outputs, labels_of(first))
-
-    predictor = Predictor(own, outputs.shape[1], task.gives_probabilities)
-    could_be_probabilities = outputs.shape[1] == 1 and not task.gives_probabilities
-    logits, labels = [], []
-    for batch in batches:
-        outputs = forward(own, inputs_of(batch))
-        could_be_probabilities = could_be_probabilities and within_zero_and_one(outputs)
-        logits.append(predictor.logits_from(outputs).cpu())
-        if not logits[-1].isfinite().all():
-            raise BranchifyError("The model gives NaN or infinity on the validation data. Check its inputs.")
-        labels.append(class_indices(labels_of(batch), *logits[-1].shape))
-    if could_be_probabilities:
-        warnings.warn(
-            "The model's one output always lies between 0 and 1, but no final sigmoid was found. It is taken "
-            "for a logit, so every answer is yes. If it is a probability, pass a model that gives the logit.",
-            stacklevel=3,
-        )
-    return predictor, torch.cat(logits), torch.cat(labels)
-
-
-def _require_classifier(task: Task, outputs: Tensor, labels: Tensor) -> None:
+def require_classifier(verb: str, task: Task, answer: Answer, labels: Tensor | None = None) -> None:
+    has_tags = task.kind == "multilabel" or (labels is not None and labels.shape == answer.logits.shape)
     if task.kind == "regression":
         found = "regression"
-    elif outputs.ndim > 2:
-        found = f"segmentation (the outputs have shape {tuple(outputs.shape)})"
-    elif outputs.shape[1] > 1 and (task.kind == "multilabel" or labels.shape == outputs.shape):
+    elif answer.has_pixels:
+        found = f"segmentation (the outputs have shape {tuple(answer.logits.shape)})"
+    elif answer.logits.shape[1] > 1 and has_tags:
         found = "multi-label outputs or labels"
     else:
         return
     raise BranchifyError(
-        f"calibrate handles one class for each input, or one logit, and not {found}. "
-        "branchify.metrics scores the uncertainty of the other tasks from the members' outputs."
+        f"{verb} handles one class for each input, or one logit, and not {found}. "
+        "For those, predict gives each image a measure of doubt, and evaluate shows how good it is."
     )
+
+
+def _network_of(source: nn.Module) -> nn.Module:
+    """Our own copy, without an earlier calibration. An engine has no weights that could change."""
+    if isinstance(source, Predictor):
+        source = source.model
+    elif ModelInfo.of(source).calibration is not None:
+        raise wrong_kind(
+            source, "calibrate", "It is calibrated already: give the model that it was made from."
+        )
+    return private_copy(source).eval() if has_weights(source) else source
+
+
+def _logits_and_labels(network: nn.Module, batches: Batches, task: Task) -> tuple[Tensor, Tensor]:
+    logits, labels, lowest, highest = [], [], inf, -inf
+    for batch, answer in answers(network, batches, task):
+        lowest, highest = min(lowest, answer.logits.min().item()), max(highest, answer.logits.max().item())
+        logits.append(class_logits(answer.logits).cpu())
+        labels.append(class_indices(batch.required_labels(), *logits[-1].shape))
+    if task == Task("multilabel") and 0 <= lowest < highest <= 1:
+        raise BranchifyError(
+            "The model's one output always lies between 0 and 1, but nothing in it shows that this is a "
+            "probability, and as a logit every answer would be yes. Pass a model that gives the logit."
+        )
+    return torch.cat(logits), torch.cat(labels)
 
 
 def _fit_acceptance(predictor: Predictor, logits: Tensor, labels: Tensor, risk: float | None) -> None:

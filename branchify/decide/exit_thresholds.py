@@ -9,15 +9,20 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import check_number
 from branchify._utils.introspect import first_weight, private_copy, unwrap
-from branchify.core.batches import Batches, call, class_indices, first_and_all, forward, inputs_of, labels_of
-from branchify.core.info import ModelInfo, task_of
-from branchify.core.outputs import as_rows, main_output
+from branchify.core.answer import wrong_kind
+from branchify.core.batches import Batches, class_indices, first_and_all
+from branchify.core.info import ModelInfo
+from branchify.core.running import AS_GIVEN, answer_to, answers
+from branchify.core.seen import SeenImages, digests_of_inputs
 from branchify.core.task import Task
+from branchify.core.task_finding import task_of
+from branchify.decide.calibrate import require_classifier
 from branchify.errors import BranchifyError
 from branchify.metrics.classification import calibrating_temperature
 from branchify.nn.early_exit import EarlyExit, as_tuple, margin
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.plan import Plan
+from branchify.nn.predictor import class_logits
 
 _STEPS = 40  # thresholds to try, as quantiles of the margins
 
@@ -35,12 +40,9 @@ def early_exit(model: nn.Module, data: Batches, max_drop: float = 0.002) -> Earl
     source = unwrap(model)
     ensemble = private_copy(_checked(source.model if isinstance(source, EarlyExit) else source)).eval()
     first, batches = first_and_all(data)
-    outputs = forward(ensemble, inputs_of(first))
-    task = task_of(ensemble, inputs_of(first))
-    if task.kind == "regression" or outputs.ndim > 2 or (task.kind == "multilabel" and outputs.shape[1] > 1):
-        raise BranchifyError("early_exit handles one class for each input: not masks, tags or numbers.")
-    result = EarlyExit(ensemble, task.gives_probabilities, _batch_sizes_at(ensemble, inputs_of(first)))
-
+    task = task_of(ensemble, first.inputs, assumed="multiclass")
+    require_classifier("early_exit", task, answer_to(ensemble, first.inputs[:2], task))
+    result = EarlyExit(ensemble, task.gives_probabilities, _batch_sizes_at(ensemble, first.inputs))
     validation = _Validation(ensemble, task, batches)
     routes = (route for order in validation.orders() for route in validation.routes(order))
     best = min((route for route in routes if route.drop <= max_drop + 1e-9), key=lambda route: route.macs)
@@ -54,7 +56,8 @@ def early_exit(model: nn.Module, data: Batches, max_drop: float = 0.002) -> Earl
         "macs": best.macs,
         "worst_macs": _macs_so_far(ensemble.plan, best.order)[-1],
     }
-    return ModelInfo.of(source).attach_to(result.eval())
+    info = ModelInfo.of(source).having_seen(ModelInfo(chosen_by=validation.images))
+    return info.with_changes(task=task).attach_to(result.eval())
 
 
 @dataclass(frozen=True)
@@ -70,26 +73,22 @@ class _Route:
 class _Validation:
     """Every branch's answer to every input, from which any route can be scored without running it."""
 
-    @torch.no_grad()
     def __init__(self, ensemble: Ensemble, task: Task, batches: Batches) -> None:
         self.plan, self.task = ensemble.plan, task
-        members, combined, labels = [], [], []
-        for batch in batches:
-            by_branch = main_output(call(ensemble, inputs_of(batch), members=True))
-            outputs = torch.stack([as_rows(output, ensemble.num_classes) for output in by_branch])
-            members.append(outputs.float().cpu())
-            combined.append(ensemble.head(outputs).float().cpu())
-            labels.append(labels_of(batch))
+        members, combined, labels, digests = [], [], [], []
+        for batch, answer in answers(ensemble, batches, AS_GIVEN):  # the branches' own outputs are averaged
+            members.append(answer.member_logits.cpu())
+            combined.append(answer.logits.cpu())
+            labels.append(batch.required_labels())
+            digests += digests_of_inputs(batch.inputs)
         self.members, logits = torch.cat(members, 1), self._logits(torch.cat(combined))
-        if not self.members.isfinite().all():
-            raise BranchifyError("The model gives NaN or infinity on the validation data. Check its inputs.")
-        self.labels, self.answers = class_indices(torch.cat(labels), *logits.shape), logits.argmax(1)
-        self.accuracy = (self.answers == self.labels).double().mean().item()
+        self.images = SeenImages.of(digests)
+        self.labels, self.predicted = class_indices(torch.cat(labels), *logits.shape), logits.argmax(1)
+        self.accuracy = (self.predicted == self.labels).double().mean().item()
         self.probs = (logits / calibrating_temperature(logits, self.labels)).softmax(1)
 
     def _logits(self, outputs: Tensor) -> Tensor:
-        logits = self.task.logits(outputs)
-        return nn.functional.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
+        return class_logits(self.task.logits(outputs))
 
     def orders(self) -> list[tuple[int, ...]]:
         """Each branch first, then the others from the most accurate down."""
@@ -101,10 +100,10 @@ class _Validation:
         """One for each pair of a first threshold and one that the later branches share."""
         counts = torch.arange(1, len(order)).view(-1, 1, 1)
         early = self._logits(self.members[list(order[:-1])].cumsum(0) / counts)
-        margins, answers = margin(early), torch.cat([early.argmax(-1), self.answers[None]])
-        right = (answers == self.labels).double()
+        margins, predicted = margin(early), torch.cat([early.argmax(-1), self.predicted[None]])
+        right = (predicted == self.labels).double()
         # Luck on a few labels can hide a loss. The ensemble's own probabilities give a steadier figure.
-        expected_loss = self.probs.amax(1) - self.probs.gather(1, answers.T).T
+        expected_loss = self.probs.amax(1) - self.probs.gather(1, predicted.T).T
         macs = torch.tensor(_macs_so_far(self.plan, order))
 
         routes = []
@@ -132,10 +131,8 @@ def _macs_so_far(plan: Plan, order: tuple[int, ...]) -> list[float]:
 
 def _checked(model: nn.Module) -> Ensemble:
     if not isinstance(model, Ensemble):
-        raise BranchifyError(
-            f"early_exit needs the ensemble that transform or train made; got {type(model).__name__}. "
-            "Call it before calibrate and optimize."
-        )
+        advice = "Give the ensemble that transform or train made, before calibrate and optimize."
+        raise wrong_kind(model, "early_exit", advice)
     if not model.num_classes:
         raise BranchifyError(
             "The ensemble has no classifier. Give it one with reset_classifier, and train it."

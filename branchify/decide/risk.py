@@ -5,7 +5,7 @@ them, so no label both shapes a hypothesis and confirms it.
 """
 
 from dataclasses import dataclass
-from math import ceil, inf, log
+from math import ceil, inf, log, log1p
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class Acceptance:
 
 def fewest_inputs(risk: float) -> int:
     """How many right answers in a row it takes to prove the risk."""
-    return ceil(log(1 - CONFIDENCE) / log(1 - risk))
+    return ceil(log(1 - CONFIDENCE) / log1p(-risk))
 
 
 def fit_acceptance(logits: Tensor, labels: Tensor, risk: float) -> Acceptance:

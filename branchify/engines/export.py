@@ -15,14 +15,13 @@ from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import InputSize, check_input_size, check_path
 from branchify._utils.introspect import private_copy
 from branchify.core.batches import Batches
-from branchify.core.info import ModelInfo
+from branchify.core.info import ModelInfo, input_size_of
 from branchify.engines.capture import capture, ordinary_modes, quietly
 from branchify.engines.checking import TOLERANCES, Reference, Runner
 from branchify.engines.int8 import Int8Change, Quantizer
 from branchify.engines.interface import (
     Served,
     has_members,
-    input_size_of,
     output_names,
     tensors_in,
     with_plain_containers,

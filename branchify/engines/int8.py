@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from branchify._utils.engine_imports import import_onnxruntime
 from branchify._utils.introspect import format_size, private_copy
-from branchify.core.batches import Batches, first_and_all, forward, inputs_of, labels_of
-from branchify.core.info import task_of
+from branchify.core.batches import Batches, first_and_all
 from branchify.core.outputs import main_output, with_batch_axis
+from branchify.core.running import answer_to
 from branchify.core.task import CLASS_AXIS, Task
+from branchify.core.task_finding import task_of
 from branchify.engines.capture import quietly
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.early_exit import EarlyExit
@@ -106,24 +107,24 @@ class Quantizer:
     @torch.no_grad()
     def change(self, quantized: Callable[[Tensor], Any]) -> Int8Change:
         """Warns if it is large."""
-        tally = _Tally(task_of(self._model, self._for_ranges))
+        tally = _Tally(task_of(self._model, self._for_ranges, assumed="multiclass"))
         for inputs, labels in self._held_out:
             found = with_batch_axis(main_output(quantized(inputs)), len(inputs))
-            tally.add(found, forward(self._model, inputs.clone()), labels)
+            tally.add(found, answer_to(self._model, inputs).logits, labels)
         if (change := tally.change()).is_notable:
             warnings.warn(f"{change} Shuffle the data, give more of it, or leave out int8.", stacklevel=3)
         return change
 
 
 def _checked(batch: Any, size: tuple[int, ...]) -> Labelled:
-    inputs = inputs_of(batch).detach().cpu()
+    inputs = batch.inputs.detach().cpu()
     if inputs.shape[1:] != size or not inputs.is_floating_point() or not inputs.isfinite().all():
         raise BranchifyError(
             f"int8 needs batches of finite, normalised inputs of {format_size(size)}; "
             f"got {tuple(inputs.shape)} in {inputs.dtype}."
         )
     try:
-        return inputs.float(), labels_of(batch)
+        return inputs.float(), batch.required_labels()
     except BranchifyError:
         return inputs.float(), None
 

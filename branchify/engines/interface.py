@@ -6,9 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from branchify._utils.checks import InputSize, check_input_size
-from branchify._utils.introspect import default_input_size
-from branchify.core.info import ModelInfo
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.stack import Stack
@@ -20,17 +17,6 @@ _PLAIN_VALUES = (type(None), bool, int, float, str)
 def has_members(model: nn.Module) -> bool:
     """Without its classifier an ensemble gives its branches' features as one tensor."""
     return isinstance(model, Stack) or (isinstance(model, Ensemble) and model.num_classes != 0)
-
-
-def input_size_of(model: nn.Module) -> InputSize:
-    """The size that a model was trained at, else planned for, else configured with."""
-    info = ModelInfo.of(model)
-    if info.preprocessing:
-        return check_input_size(info.preprocessing.input_size)
-    if isinstance(model, Stack):
-        return input_size_of(model.members[0])
-    planned = (module.plan.input_size for module in model.modules() if isinstance(module, Ensemble))
-    return info.input_size or next(planned, None) or default_input_size(model)
 
 
 class Served(nn.Module):

@@ -5,19 +5,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from branchify._utils.engine_imports import import_onnxruntime
+from branchify.core.answer import Answer, Answering, Decision
 from branchify.core.info import ModelInfo
+from branchify.core.task import Task
+from branchify.engines.onnx_task import task_in_graph
 from branchify.errors import BranchifyError, summarise
-from branchify.nn.predictor import Decision
 
 INFO_KEY = "branchify.info"
 _FIRST_RELEASE_KEYS = ("class_names", "preprocessing")
 
 
-class OnnxModel(nn.Module):
+class OnnxModel(Answering):
     """Returns the logits, or for a calibrated file the decisions, on the CPU."""
+
+    noun = "an ONNX file"
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -33,6 +37,25 @@ class OnnxModel(nn.Module):
             return Decision(*(outputs[name] for name in Decision._fields))
         outputs.pop("members", None)
         return outputs if len(outputs) > 1 else outputs.popitem()[1]
+
+    def answer(self, x: Tensor, task: Task) -> Answer:
+        outputs = self.all_outputs(x)
+        if not self.is_calibrated:
+            return Answer.of(outputs, task, len(x), outputs.get("members"))
+        decision = Decision(*(outputs[name] for name in Decision._fields))
+        logits = Task(gives_probabilities=True).logits(decision.probs)
+        return Answer(logits.diff(dim=1) if task.kind == "multilabel" else logits, None, decision)
+
+    @property
+    def has_only_scaled_logits(self) -> bool:
+        return self.is_calibrated
+
+    def built_for(self) -> Task | None:
+        is_one_tag = len(ModelInfo.of(self).class_names or ()) == 1
+        return Task("multilabel" if is_one_tag else "multiclass") if self.is_calibrated else None
+
+    def shown_task(self, inputs: Tensor) -> Task:
+        return task_in_graph(self.path, Answer.of(self(inputs), Task(), len(inputs)).logits)
 
     def all_outputs(self, x: Tensor) -> dict[str, Tensor]:
         feed = {self.session.get_inputs()[0].name: x.detach().float().cpu().contiguous().numpy()}

@@ -5,22 +5,12 @@ from pathlib import Path
 from torch import Tensor
 
 from branchify.core.endings import Ending, ending_of, within_zero_and_one
-from branchify.core.info import ModelInfo
-from branchify.core.outputs import main_output, with_batch_axis
 from branchify.core.task import Task
-from branchify.engines.onnx_files import OnnxModel
 
 
-def task_of_onnx(model: OnnxModel, inputs: Tensor) -> Task:
-    info = ModelInfo.of(model)
-    if model.is_calibrated:
-        is_one_tag = len(info.class_names or ()) == 1
-        return Task("multilabel" if is_one_tag else "multiclass")
-    if info.task is not None:
-        return info.task
-    outputs = with_batch_axis(main_output(model(inputs)), len(inputs))
+def task_in_graph(path: Path, outputs: Tensor) -> Task:
     # The graph is slow to read, and can only matter if the values look like probabilities.
-    return Task().with_ending(_ending(model.path) if within_zero_and_one(outputs) else None, outputs)
+    return Task().with_ending(_ending(path) if within_zero_and_one(outputs) else None, outputs)
 
 
 def _ending(path: Path) -> Ending | None:

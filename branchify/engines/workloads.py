@@ -10,10 +10,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import first_weight, private_copy
-from branchify.core.info import task_of
 from branchify.core.norms import refresh_norms
 from branchify.core.outputs import main_output, with_batch_axis
 from branchify.core.task import CLASS_AXIS
+from branchify.core.task_finding import task_of
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.loss import SelfDistillationLoss
 
@@ -48,7 +48,7 @@ def training_step(model: nn.Module, images: Tensor) -> Workload:
     """Forward, loss, backward and an SGD step on a copy. Half precision is autocast over float32 weights."""
     dtype, model = images.dtype, private_copy(model).float().requires_grad_()
     images = _laid_out_as_in_training(model.eval(), images.float())
-    task = task_of(model, images)
+    task = task_of(model, images, assumed="multiclass")
     with torch.no_grad():
         outputs = with_batch_axis(main_output(model(images)), len(images))
     target = outputs.argmax(CLASS_AXIS) if task.kind == "multiclass" else torch.zeros_like(outputs)

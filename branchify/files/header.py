@@ -11,10 +11,11 @@ from typing import Any
 
 from branchify.errors import BranchifyError
 from branchify.files import limits
+from branchify.files.tensor_files import CHECKSUM_KEY
 
 _VERSION_KEY = "branchify.format_version"
 _LIBRARIES_KEY = "branchify.libraries"
-_MODEL_KEY = "branchify.model"
+MODEL_KEY = "branchify.model"
 _LIBRARIES = ("branchify", "torch", "torchvision", "timm", "safetensors")
 
 
@@ -33,8 +34,13 @@ def _from_format_1(header: Header) -> Header:
     return replace(header, libraries={"branchify": "0.1.0"})
 
 
+def _from_format_2(header: Header) -> Header:
+    """Only the checksum differs, which now covers the header too."""
+    return header
+
+
 # The step at index i turns format i + 1 into the next. To change the format, append one.
-MIGRATIONS: tuple[Callable[[Header], Header], ...] = (_from_format_1,)
+MIGRATIONS: tuple[Callable[[Header], Header], ...] = (_from_format_1, _from_format_2)
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 
@@ -53,14 +59,14 @@ def write_header(model: dict[str, Any]) -> dict[str, str]:
     return {
         _VERSION_KEY: str(FORMAT_VERSION),
         _LIBRARIES_KEY: json.dumps(installed_libraries()),
-        _MODEL_KEY: description,
+        MODEL_KEY: description,
     }
 
 
 def read_header(path: Path, metadata: dict[str, str]) -> Header:
     """In today's format, whichever the file has."""
     written_in = _format_version(path, metadata)
-    header = Header(limits.parse(metadata[_MODEL_KEY]), _libraries(metadata))
+    header = Header(limits.parse(metadata[MODEL_KEY]), _libraries(metadata))
     for migrate in MIGRATIONS[written_in - 1 :]:
         header = migrate(header)
     return header
@@ -96,4 +102,6 @@ def _format_version(path: Path, metadata: dict[str, str]) -> int:
         )
     if found < 1:
         raise ValueError(f"there is no format {found}")
+    if found > 2 and CHECKSUM_KEY not in metadata:
+        raise ValueError("its checksum is missing")
     return found

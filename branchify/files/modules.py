@@ -1,6 +1,5 @@
 """A module tree as JSON and a flat dict of tensors. No constructor runs when it is read back."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from branchify._utils.closures import rebound
-from branchify._utils.introspect import hook_tables, own_tensors
+from branchify._utils.introspect import own_tensors
 from branchify.core.info import plain_attribute
 from branchify.errors import BranchifyError
 from branchify.files import limits
@@ -44,7 +43,7 @@ class Writer:
         if module in self._seen:
             return {"same_as": self._seen[module]}
         self._seen[module] = path
-        _check_hooks(module, path)
+        _check_weights_are_data(module, path)
         state = {name: value for name, value in module.__getstate__().items() if name not in _INTERNALS}
         if isinstance(module, Subnet):
             _check_saveable(module, path)
@@ -101,7 +100,7 @@ def _check_saveable(subnet: Subnet, path: str) -> None:
         ) from None
 
 
-def _check_hooks(module: nn.Module, path: str) -> None:
+def _check_weights_are_data(module: nn.Module, path: str) -> None:
     tensors = *module._parameters.values(), *module._buffers.values()
     if any(tensor is not None and nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise BranchifyError(f"{path or 'The model'} is lazy and has no shape yet. Run the model once first.")
@@ -111,12 +110,6 @@ def _check_hooks(module: nn.Module, path: str) -> None:
         raise BranchifyError(
             f"{path or 'The model'} has a forward pre-hook or a parametrisation (weight norm, pruning), "
             "which is code and cannot be saved. Remove it first, or save the state_dict."
-        )
-    if any(hook_tables(module)):
-        warnings.warn(
-            f"The hooks of {path or 'the model'} are not saved. If they change a value, register them again "
-            "after loading, or the outputs will differ.",
-            stacklevel=2,
         )
 
 

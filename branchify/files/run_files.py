@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from branchify._utils.checks import check_path
 from branchify.errors import BranchifyError, summarise
+from branchify.files.tensor_files import CHECKSUM_KEY, metadata_of
 
 FORMAT_VERSION = 1
 SNAPSHOTS = "snapshots"
+_MADE_FROM = "branchify.made_from"
 
 History = list[dict[str, float | None]]
 
@@ -41,19 +42,49 @@ class RunFiles:
             )
         return settings
 
+    def holds(self, file: Path) -> bool:
+        """Whether this is a run, and the file is one that only `train` and `calibrate` may write."""
+        own = self.settings_file, self.checkpoint_file, self.metrics_file, self.model_file, self.best_file
+        names = [path.name for path in (*own, self.predictor_file)]
+        return self.settings_file.exists() and file.name.lower() in names
 
-def model_file_of(run: object) -> Path:
-    """`run` is a run's folder, or a model file itself."""
-    path = check_path(run)
-    if not path.exists():
-        raise BranchifyError(f"{path} does not exist. Give a saved model, or the folder that train wrote to.")
-    if not path.is_dir():
-        return path
-    folder = RunFiles(path)
-    folder.read_settings()
-    if not folder.model_file.exists():
-        raise BranchifyError(
-            f"The run in {path} has not finished. Repeat its command with --resume, "
-            f"or give {folder.checkpoint_file.name} in it."
-        )
-    return folder.model_file
+    def stands_for(self) -> Path:
+        """What the folder means to every verb: its predictor if it has one, and otherwise its model."""
+        network = self.network_file()
+        if not self.predictor_file.exists():
+            return network
+        tie = metadata_of(self.predictor_file).get(_MADE_FROM)
+        if tie is not None and tie != _described(network):
+            raise BranchifyError(
+                f"{self.predictor_file} was calibrated for another model than {network} now is. "
+                "Delete that predictor, and calibrate the run again."
+            )
+        return self.predictor_file
+
+    def network_file(self) -> Path:
+        """The model that the run's predictor was made from: its result, unless the user chose another."""
+        self._require_finished()
+        name = metadata_of(self.predictor_file).get(_MADE_FROM, "").rpartition(" ")[0]
+        return self.path / Path(name).name if name else self.model_file
+
+    def tie_to(self, model_file: Path) -> dict[str, str]:
+        """Metadata for the run's predictor, which the folder stands for only while that file is the same."""
+        self._require_finished()
+        if not model_file.parent.samefile(self.path) or model_file.name == self.predictor_file.name:
+            raise BranchifyError(
+                f"{self.predictor_file} would stand for the run, so it must be made from one of the run's "
+                f"own models, such as {self.model_file.name}. Choose another name."
+            )
+        return {_MADE_FROM: _described(model_file)}
+
+    def _require_finished(self) -> None:
+        self.read_settings()
+        if not self.model_file.exists():
+            raise BranchifyError(
+                f"The run in {self.path} has not finished. Train it again with resume=True, "
+                f"or give {self.checkpoint_file.name} in it."
+            )
+
+
+def _described(model_file: Path) -> str:
+    return f"{model_file.name} {metadata_of(model_file).get(CHECKSUM_KEY)}"

@@ -4,10 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save as serialise
 from torch import Tensor, nn
 
 from branchify._utils.atomic import write_atomically
@@ -15,12 +12,14 @@ from branchify._utils.checks import check_path
 from branchify._utils.introspect import unwrap
 from branchify.core.info import note_libraries
 from branchify.errors import BranchifyError, summarise
-from branchify.files.checksum import checksum_entry, warn_if_changed
 from branchify.files.header import OtherFormat, library_changes, read_header, write_header
+from branchify.files.hooks import require_only_watching
 from branchify.files.limits import TooLarge
 from branchify.files.modules import Reader, Writer
 from branchify.files.names import NeedsSource
+from branchify.files.origins import saved_model_file
 from branchify.files.programs import NotAllowed
+from branchify.files.tensor_files import open_verified, require_utf8, with_checksum
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -28,7 +27,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     The file appears whole or not at all: if saving fails, an earlier file at `path` is left as it was.
     """
-    write_atomically(check_path(path), to_bytes(model))
+    require_utf8(file := check_path(path))
+    write_atomically(file, to_bytes(model))
 
 
 def to_bytes(
@@ -40,42 +40,27 @@ def to_bytes(
         metadata = write_header(writer.module(unwrap(model)))
     except TooLarge as error:
         raise BranchifyError(f"The model {error}. Save its state_dict, or its members one by one.") from None
-    stored = (tensors or {}) | writer.tensors
-    return serialise(stored, (notes or {}) | metadata | checksum_entry(stored))
+    require_only_watching(unwrap(model))
+    return with_checksum((tensors or {}) | writer.tensors, (notes or {}) | metadata)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
     """Restore what `save` wrote, on the CPU and in the mode it was saved in. No code in the file runs.
 
     Args:
-        path: A file written by `save`.
+        path: A file written by `save`, or a run's folder, which gives its predictor if it has one.
         model: The source model, needed only if the file holds layers or functions of your own. Its weights
             are not used, and it is not changed.
     """
-    source, file = None if model is None else unwrap(model), check_path(path)
-    if not file.is_file():
-        raise BranchifyError(f"{file} is not a file. Give the path that branchify.save wrote to.")
-    with _open(file) as opened:
+    source, file = None if model is None else unwrap(model), saved_model_file(path)
+    with open_verified(file) as opened:
         metadata = opened.metadata() or {}
         with _explained(file, metadata, source):
             header = read_header(file, metadata)
             # Copied, so that the model does not change when the file does.
             reader = Reader(lambda key: opened.get_tensor(key).clone(), source)
             loaded = note_libraries(reader.module(header.model), header.libraries)
-        warn_if_changed(file, opened)
     return loaded
-
-
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, framework="pt")
-    except SafetensorError as error:
-        raise BranchifyError(
-            f"{file} is cut short or is not a safetensors file ({summarise(error)}). "
-            "Copy it again; for a checkpoint of torch.save, build the model and use its load_state_dict."
-        ) from error
-    except OSError as error:
-        raise BranchifyError(f"Cannot read {file} ({summarise(error)}). Check its permissions.") from error
 
 
 @contextmanager
@@ -89,8 +74,7 @@ def _explained(file: Path, metadata: dict[str, str], source: nn.Module | None) -
         which = "the model" if source is None else "the very model"
         raise BranchifyError(
             f"{file} needs {missing}, which is neither data nor a layer of torch, timm or torchvision that "
-            f"branchify knows. Pass {which} it was made from: branchify.load(path, model=source), or "
-            "--model package.module:factory in a command."
+            f"branchify knows. Pass {which} it was made from as model=."
             f"{library_changes(metadata)}"
         ) from None
     except TooLarge as error:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from branchify import metrics
+from branchify.metrics.abstaining import accepted_at_risk, aurc, risk_coverage
 from branchify.metrics.classification import binned, mean_gap
-from branchify.metrics.intervals import share_interval
+from branchify.metrics.intervals import LEVEL, share_interval
 from branchify.metrics.scorers.base import Row, Tally
 
 _CURVE_POINTS = 100
@@ -16,17 +16,17 @@ _ROUNDING = 1e-3  # in standard deviations, between two engines that run one mod
 
 def abstaining_scores(confidence: Tensor, errors: Tensor, risk: float) -> Row:
     """`errors` is True for each wrong answer, or each image's loss."""
-    accepted, risks = metrics.risk_coverage(confidence, errors)
+    accepted, risks = risk_coverage(confidence, errors)
     shares = torch.linspace(0, 1, _CURVE_POINTS + 1, dtype=accepted.dtype)[1:]
     shown = torch.searchsorted(accepted, shares - 1e-9).unique()
     scores: Row = {
-        "aurc": metrics.aurc(confidence, errors),
+        "aurc": aurc(confidence, errors),
         "random_aurc": errors.double().mean().item(),
-        "best_aurc": metrics.aurc(-errors.double(), errors),
+        "best_aurc": aurc(-errors.double(), errors),
         "risk_coverage": {"accepted": accepted[shown].tolist(), "risk": risks[shown].tolist()},
     }
     if errors.dtype == torch.bool:
-        scores |= {"risk": risk, "accepted_at_risk": metrics.accepted_at_risk(confidence, errors, risk)}
+        scores |= {"risk": risk, "accepted_at_risk": accepted_at_risk(confidence, errors, risk)}
     return scores
 
 
@@ -47,9 +47,20 @@ def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
         "coverage": mean("covered"),
         "coverage_interval": share_interval(decisions["covered"]),
         "promised_coverage": promised.get("coverage"),
+        "least_coverage": _least_coverage(promised),
         "set_size": mean("set_size"),
         "on_calibration_data": _is_calibration_data(decisions["novelty"], promised),
     }
+
+
+def _least_coverage(promised: dict[str, Any]) -> float:
+    """Coverage is promised on average. One calibration's own is drawn from a beta distribution around it."""
+    from scipy.stats import beta
+
+    if not (coverage := promised.get("coverage")):
+        return 0.0
+    draws = promised["inputs"] + 1
+    return float(beta.ppf(LEVEL / 2, coverage * draws, (1 - coverage) * draws))
 
 
 def _is_calibration_data(novelty: Tensor, promised: dict[str, Any]) -> bool:

@@ -7,18 +7,20 @@ from math import inf
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from branchify._utils.pickling import stored
 from branchify._utils.rows import row_slices
+from branchify.core.batches import Batches
+from branchify.core.running import answers
 from branchify.core.task import Task
 from branchify.errors import BranchifyError
 from branchify.metrics.decisions import abstaining_scores, calibrated_scores
-from branchify.metrics.observation import Observation
-from branchify.metrics.paired import compare
+from branchify.metrics.intervals import paired_difference
+from branchify.metrics.observation import Observation, observe
+from branchify.metrics.paired import PairedComparison
 from branchify.metrics.scorers import scorer_for
 from branchify.metrics.scorers.base import Row, Scorer, Tally, joined
-from branchify.nn.stack import mix
 
 DEFAULT_RISK = 0.05
 MOST_MISTAKES = 24
@@ -47,7 +49,8 @@ class Evaluation:
     risk: float = DEFAULT_RISK
     novelty: dict[str, Any] | None = None
     against: "Evaluation | None" = None  # another model on the same images
-    is_scaled: bool = False  # by a temperature: a calibrated ONNX file has no other logits
+    is_scaled: bool = False  # by a temperature: a calibrated ONNX file of format 2 has no other logits
+    left_out: int = 0  # images of the split that the model learned from, or was chosen on
 
     @classmethod
     def of(
@@ -118,6 +121,7 @@ class Evaluation:
         document: dict[str, Any] = {
             "split": self.split,
             "images": len(self.labels),
+            "left_out": self.left_out,
             "task": self.task.kind,
             **self.scores(),
         }
@@ -146,10 +150,43 @@ class Evaluation:
         if self.combined is not None:
             return self.combined[rows]
         members = self.member_logits[:, rows]
-        return members.mean(0) if self.weights is None or self.pixel_tally else mix(members, self.weights)
+        if self.weights is None or self.pixel_tally:
+            return members.mean(0)
+        return self.task.mix(members, self.weights)
 
     def __repr__(self) -> str:
         return f"Evaluation({ {'split': self.split, 'images': len(self.labels), **self.scores()} })"
+
+
+def evaluation_of(model: nn.Module, data: Batches, task: Task) -> Evaluation:
+    """Any model on labelled batches. The classes are called by their numbers."""
+    parts, outputs = [], 0
+    for batch, answer in answers(model, data, task):
+        parts.append(observe(answer, batch.required_labels(), task))
+        outputs = answer.logits.shape[1]
+    classes = max(outputs, 2) if parts[0].kind == "multiclass" else outputs
+    return Evaluation.of("val", list(map(str, range(classes))), (), task, parts)
+
+
+def compare(first: Evaluation, second: Evaluation) -> PairedComparison:
+    """The models may order their classes differently, since each image is scored before they are paired."""
+    if first.names != second.names or len(first.labels) != len(second.labels):
+        raise BranchifyError("The two models were scored on different images. Evaluate both on the same.")
+    if type(first.scorer) is not type(second.scorer):
+        raise BranchifyError(
+            f"One model is {first.task.kind} and the other {second.task.kind}. Compare two of one task."
+        )
+    differences = {}
+    for score in first.scorer.compared:
+        # Scaling the temperature of only one would flatter it.
+        depends_on_temperature = score in ("nll", "brier")
+        if depends_on_temperature and first.decisions and second.decisions:
+            differences[f"calibrated_{score}"] = paired_difference(
+                first.decisions[score], second.decisions[score]
+            )
+        elif not depends_on_temperature or first.is_scaled == second.is_scaled:
+            differences[score] = paired_difference(first.scorer.tally[score], second.scorer.tally[score])
+    return PairedComparison(len(first.labels), differences)
 
 
 def headline(scores: Mapping[str, object]) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 LEVEL = 0.05
 _Z = 1.959964
-_ROUNDING = 1e-4  # two engines that run one model differ by less than this share of a score
+_ROUNDING = 5e-3  # two engines that run one model, even in a GPU's TF32, differ by less than this share
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ single channel, it is after a sigmoid. Masks are large, so the arithmetic is in 
 """
 
 from itertools import combinations
+from math import log
 
 import torch
 from torch import Tensor
 
+from branchify.core.answer import Answer
 from branchify.errors import BranchifyError
 from branchify.metrics._inputs import Values, are_probabilities, as_tensor
 
@@ -47,6 +49,19 @@ def spread(member_values: Values) -> Tensor:
         raise BranchifyError(f"Expected values of shape (N, B, ...); got {tuple(members.shape)}.")
     _require_several(members)
     return members.std(0)
+
+
+def probabilities_and_uncertainty(answer: Answer, index: int) -> tuple[Tensor, Tensor]:
+    """Of one image: (classes, H, W), and each pixel's entropy as a share of the largest possible."""
+    probs = pixel_probabilities(answer.logits[index], 0)
+    entropy = uncertainty_map(pixel_probabilities(answer.member_logits[:, index], 1)[:, None])[0]
+    return probs, entropy.to(probs.device) / log(len(probs))
+
+
+def pixel_probabilities(logits: Tensor, axis: int) -> Tensor:
+    """A single logit becomes the background and the object."""
+    both = torch.cat([torch.zeros_like(logits), logits], axis) if logits.shape[axis] == 1 else logits
+    return both.float().softmax(axis)
 
 
 def _finite(values: Values) -> Tensor:

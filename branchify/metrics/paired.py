@@ -1,14 +1,11 @@
 """Two models on the same images: by how much they differ, and whether that is more than chance."""
 
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from branchify.errors import BranchifyError
-from branchify.metrics.intervals import PairedDifference, paired_difference
-from branchify.metrics.wording import SHARES, counted, in_a_sentence, signed
-
-if TYPE_CHECKING:
-    from branchify.metrics.evaluation import Evaluation
+from branchify._utils.text import counted
+from branchify.metrics.intervals import PairedDifference
+from branchify.metrics.wording import SHARES, in_a_sentence, signed
 
 NO_CLEAR_DIFFERENCE = "no clear difference"
 
@@ -63,24 +60,3 @@ class PairedComparison:
         if gap.interval:
             chance = f"95% interval {' to '.join(signed(score, end) for end in gap.interval)}, {chance}"
         return f"{in_a_sentence(score)}: {size} on {counted(self.images, 'image')} ({chance})."
-
-
-def compare(first: "Evaluation", second: "Evaluation") -> PairedComparison:
-    """The models may order their classes differently, since each image is scored before they are paired."""
-    if first.names != second.names or len(first.labels) != len(second.labels):
-        raise BranchifyError("The two models were scored on different images. Evaluate both on the same.")
-    if type(first.scorer) is not type(second.scorer):
-        raise BranchifyError(
-            f"One model is {first.task.kind} and the other {second.task.kind}. Compare two of one task."
-        )
-    differences = {}
-    for score in first.scorer.compared:
-        # Scaling the temperature of only one would flatter it.
-        depends_on_temperature = score in ("nll", "brier")
-        if depends_on_temperature and first.decisions and second.decisions:
-            differences[f"calibrated_{score}"] = paired_difference(
-                first.decisions[score], second.decisions[score]
-            )
-        elif not depends_on_temperature or first.is_scaled == second.is_scaled:
-            differences[score] = paired_difference(first.scorer.tally[score], second.scorer.tally[score])
-    return PairedComparison(len(first.labels), differences)

@@ -1,12 +1,5 @@
 """What each score is called, and how it is written."""
 
-from unicodedata import category
-
-_UNSEEN = ("Cc", "Cs", "Zl", "Zp")
-_DIRECTIONS = (
-    "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"  # these would reorder the rest of a line
-)
-
 TITLES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
@@ -66,15 +59,3 @@ def percent(share: float | None) -> str:
 
 def signed(score: str, value: float) -> str:
     return f"{100 * value:+.1f}" if score in SHARES else f"{value:+.3g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def visible(name: str) -> str:
-    """A user's name with its control characters, and any bytes that are not text, spelled out."""
-    return "".join(
-        ascii(letter)[1:-1] if category(letter) in _UNSEEN or letter in _DIRECTIONS else letter
-        for letter in name
-    )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.pickling import stored
+from branchify.core.answer import Answer, Answering
 from branchify.core.outputs import as_rows, main_output
 from branchify.core.task import Task
 from branchify.nn.ensemble import Ensemble
@@ -17,7 +18,7 @@ StageCall = Callable[..., tuple[Tensor, ...]]
 
 
 @stored
-class EarlyExit(nn.Module):
+class EarlyExit(Answering):
     """Runs an ensemble's branches one by one, each only on the inputs still in doubt. Use `early_exit`.
 
     Attributes:
@@ -26,6 +27,8 @@ class EarlyExit(nn.Module):
         fitted: On the validation data: both accuracies, the share of inputs that each branch settles, and
             the mean and worst MACs as a multiple of the source's.
     """
+
+    noun = "a model with early exit"
 
     def __init__(self, model: Ensemble, gives_probabilities: bool, batch_sizes_at: Sequence[int]) -> None:
         """`batch_sizes_at` says which of the trunk's outputs are the batch size, and not a tensor."""
@@ -39,6 +42,15 @@ class EarlyExit(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """(B, classes): for each input, the mean output of the branches that it needed."""
         return run_stages(self.stages(), x)[0]
+
+    def answer(self, x: Tensor, task: Task) -> Answer:
+        return Answer.of(self(x), task, x.shape[0])
+
+    def wrapped(self) -> nn.Module:
+        return self.model
+
+    def built_for(self) -> Task:
+        return Task.of_classifier(self.model.num_classes, self.gives_probabilities)
 
     def branches_run(self, x: Tensor) -> Tensor:
         """How many branches each input needs, (B,)."""
@@ -62,7 +74,7 @@ class ExitStage(nn.Module):
         self.threshold = inf if is_last else whole.thresholds[position]
         self.order, self.classes = whole.order, ensemble.num_classes
         self.batch_sizes_at = whole.batch_sizes_at
-        self.task = Task("multilabel" if self.classes == 1 else "multiclass", None, whole.gives_probabilities)
+        self.task = whole.built_for()
 
     def forward(self, first: Tensor, *features: Tensor) -> tuple[Tensor, ...]:
         """The first stage takes the inputs. The others take the members so far, and the trunk's features."""

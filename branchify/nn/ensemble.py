@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.pickling import stored
+from branchify.core.answer import Answer
 from branchify.core.outputs import main_output, map_outputs, stack_members, with_batch_axis
+from branchify.core.task import Task
 from branchify.errors import BranchifyError
 from branchify.nn.heads import MeanHead
 from branchify.nn.plan import Plan
@@ -17,6 +19,8 @@ from branchify.nn.timm.interface import TimmInterface
 @stored
 class Ensemble(TimmInterface):
     """A shared trunk, N branches and a head that combines their outputs. Make one with `transform`."""
+
+    noun = "an ensemble"
 
     # Present when the source had them.
     pretrained_cfg: dict[str, Any]
@@ -47,6 +51,12 @@ class Ensemble(TimmInterface):
             return self._forward_without_classifier(x)
         features = self.trunk(x)
         return self._finish([branch(features) for branch in self.branches], x.shape[0], members)
+
+    def answer(self, x: Tensor, task: Task) -> Answer:
+        if self.num_classes == 0:
+            return Answer.of(self(x), task, x.shape[0])
+        members = self(x, members=True)
+        return Answer.of(self.combine(members, x.shape[0]), task, x.shape[0], members)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -1,13 +1,14 @@
 """The module that `calibrate` returns."""
 
 from math import inf
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from branchify._utils.pickling import stored
+from branchify.core.answer import Answer, Answering, Decision, answer_of
 from branchify.core.outputs import as_rows, main_output
+from branchify.core.task import Task
 
 SCORES = ("top probability", "normalised logit")
 _NORM = 4
@@ -16,19 +17,10 @@ _LOWEST_LOGIT = -1e4
 
 
 @stored
-class Decision(NamedTuple):
-    label: Tensor  # (B,), the likeliest class
-    probs: Tensor  # (B, classes), after temperature scaling
-    confidence: Tensor  # (B,), the estimated chance that `label` is right
-    accept: Tensor  # (B,), whether `confidence` is high enough for the promised risk
-    label_set: Tensor  # (B, classes), whether each class is still in question
-    novelty: Tensor  # (B,), in standard deviations above the validation data's mean
-
-
-@stored
-class Predictor(nn.Module):
+class Predictor(Answering):
     """A classifier, `model`, and the thresholds that turn its logits into decisions. Use `calibrate`."""
 
+    noun = "a calibrated predictor"
     set_thresholds: Tensor
 
     def __init__(self, model: nn.Module, outputs: int, gives_probabilities: bool) -> None:
@@ -46,14 +38,18 @@ class Predictor(nn.Module):
     def forward(self, x: Tensor) -> Decision:
         return self.decide(self.logits_from(main_output(self.model(x))))
 
+    def answer(self, x: Tensor, task: Task) -> Answer:
+        answer = answer_of(self.model, x, task)
+        return answer._replace(decision=self.decide(class_logits(as_rows(answer.logits, self.outputs))))
+
+    def wrapped(self) -> nn.Module:
+        return self.model
+
+    def built_for(self) -> Task:
+        return Task.of_classifier(self.outputs, self.gives_probabilities)
+
     def logits_from(self, outputs: Tensor) -> Tensor:
-        """(B, classes) in single precision. One logit becomes two, for no and yes."""
-        outputs = as_rows(outputs.float(), self.outputs)
-        if self.outputs == 1:
-            logit = torch.logit(outputs, 1e-7) if self.gives_probabilities else outputs
-            return torch.cat([-logit / 2, logit / 2], 1)
-        logits = outputs.clamp_min(torch.finfo().tiny).log() if self.gives_probabilities else outputs
-        return logits.clamp_min(_LOWEST_LOGIT)
+        return class_logits(self.built_for().logits(as_rows(outputs.float(), self.outputs)))
 
     def decide(self, logits: Tensor) -> Decision:
         score = ranking_score(logits / self.score_temperature, self.score)
@@ -66,6 +62,14 @@ class Predictor(nn.Module):
             label_set=logits.log_softmax(1) >= self.set_thresholds,
             novelty=(novelty - self.novelty_mean) / self.novelty_std,
         )
+
+
+def class_logits(logits: Tensor) -> Tensor:
+    """(..., classes) in single precision. One logit becomes two, for no and yes."""
+    logits = logits.float()
+    return (
+        torch.cat([-logits / 2, logits / 2], -1) if logits.shape[-1] == 1 else logits.clamp_min(_LOWEST_LOGIT)
+    )
 
 
 def ranking_score(logits: Tensor, kind: str) -> Tensor:

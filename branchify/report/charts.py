@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from math import ceil, floor, log10
 from typing import Literal
 
+from branchify._utils.text import visible
+from branchify.errors import BranchifyError
+from branchify.files.run_files import History
 from branchify.metrics.classification import binned
 from branchify.metrics.evaluation import Evaluation
 from branchify.metrics.scorers.base import Tally
 from branchify.metrics.scorers.classes import ClassScorer
-from branchify.metrics.wording import visible
+from branchify.metrics.wording import TITLES
 from branchify.report.tables import OTHER, THIS, Columns, Document
 
 _MOST_TICKS = 5
@@ -81,6 +84,30 @@ def charts_of(evaluation: Evaluation, columns: Columns) -> Iterator[Chart]:
         yield from (
             _scatter(evaluation, index) for index in range(len(evaluation.classes))[:_MOST_SCATTER_PLOTS]
         )
+
+
+def reliability_charts(evaluation: Evaluation) -> list[Chart]:
+    """The diagram, and how many images stand behind each of its points."""
+    if not isinstance(evaluation.scorer, ClassScorer):
+        raise BranchifyError("The reliability diagram needs one class for each image. Use report= instead.")
+    counts = evaluation.scorer.reliability()[2].tolist()
+    images = Series(THIS, [(index + 0.5) / len(counts) for index in range(len(counts))], counts, "marked")
+    diagram, title = _reliability(evaluation), f"ECE {evaluation.scores()['ece']:.3f}"
+    return [diagram, Chart(title, "", diagram.x, Axis.around("Images", [0, *counts]), [images])]
+
+
+def diversity_charts(history: History) -> list[Chart]:
+    if not (rows := [row for row in history if "disagreement" in row]):
+        raise BranchifyError(
+            "Diversity needs the checkpoint of a run with two branches or more and one class for each image."
+        )
+
+    def over_training(score: str) -> Chart:
+        epochs, values = ([row[key] or 0 for row in rows] for key in ("epoch", score))
+        series = [Series(THIS, epochs, values, "marked")]
+        return Chart(TITLES[score], "", Axis.around("Epoch", epochs), Axis.around("", values), series)
+
+    return list(map(over_training, ("disagreement", "cosine_similarity", "accuracy")))
 
 
 def _risk_coverage(columns: Columns) -> Chart:

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from pathlib import Path
 
-from branchify._utils.atomic import write_atomically
+from branchify._utils.text import counted, visible
 from branchify.metrics.evaluation import Evaluation, headline
-from branchify.metrics.wording import TITLES, counted, number, percent, visible
+from branchify.metrics.wording import TITLES, number, percent
 from branchify.report import tables
 from branchify.report.charts import charts_of
-from branchify.report.pictures import mask_colours, pictures_of
-from branchify.workflows.evaluate.scored_images import Examination
+from branchify.report.pictures import Pictures, mask_colours
 
 _LARGEST_MATRIX = 20
 _MOST_CONFUSIONS = 20
@@ -25,7 +23,8 @@ class Matrix:
     note: str
 
 
-def write_report(path: Path, evaluation: Evaluation, examinations: Sequence[Examination], data: str) -> None:
+def page_of(evaluation: Evaluation, models: Sequence[str], data: str, pictures: Sequence[Pictures]) -> bytes:
+    """`pictures` are those of the evaluation's mistakes."""
     import jinja2
 
     document = evaluation.to_dict()
@@ -37,7 +36,7 @@ def write_report(path: Path, evaluation: Evaluation, examinations: Sequence[Exam
     environment.filters["visible"] = visible
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
     page = template.render(
-        models=[each.trained.title for each in examinations],
+        models=models,
         data=data,
         images=f"{counted(document['images'], 'image')} ({document['split']})",
         headlines=_headlines(document),
@@ -49,10 +48,10 @@ def write_report(path: Path, evaluation: Evaluation, examinations: Sequence[Exam
         confusions=tables.confusions(document, _MOST_CONFUSIONS),
         title_of_mistakes=tables.title_of_mistakes(document),
         mistakes=tables.mistakes(document),
-        pictures=list(pictures_of(examinations[0], evaluation.mistakes())),
+        pictures=pictures,
         colours=mask_colours(evaluation.classes) if evaluation.pixel_tally else {},
     )
-    write_atomically(path, page.encode(errors="backslashreplace"))
+    return page.encode(errors="backslashreplace")
 
 
 def _headlines(document: tables.Document) -> list[tuple[str, str, str]]:

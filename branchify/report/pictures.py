@@ -1,6 +1,7 @@
 """Thumbnails of the worst images, as the model saw them, for embedding in the page."""
 
 import base64
+import colorsys
 import io
 from collections.abc import Iterator, Sequence
 
@@ -9,23 +10,27 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from branchify.core.answer import Answer
 from branchify.data.masks import UNLABELLED
-from branchify.metrics.observation import Answer
-from branchify.workflows.evaluate.scored_images import Examination
-from branchify.workflows.predict.mask_files import palette
-from branchify.workflows.predict.masks import probabilities_and_uncertainty
+from branchify.metrics.members import probabilities_and_uncertainty
 
 _SIDE = 160
+_GOLDEN_TURN = 0.618  # of the colour wheel, which keeps any number of hues apart
 Pictures = dict[str, str]  # data URLs, by title
 
 
-def pictures_of(examination: Examination, indices: Sequence[int]) -> Iterator[Pictures]:
-    """For a mask, the true one, the model's and its uncertainty come too."""
-    for pixels, labels, answer in examination.answers(indices) if indices else ():
-        for index, planes in enumerate(pixels):
-            photo = Image.fromarray(planes.permute(1, 2, 0).squeeze(2).numpy())
-            masks = _masks(labels[index], answer, index) if answer.logits.ndim > 2 else {}
-            yield {title: _embedded(picture) for title, picture in ({"Image": photo} | masks).items()}
+def pictures_of(pixels: Tensor, labels: Tensor, answer: Answer) -> Iterator[Pictures]:
+    """For each image of a batch. For a mask, the true one, the model's and its uncertainty come too."""
+    for index, planes in enumerate(pixels):
+        photo = Image.fromarray(planes.permute(1, 2, 0).squeeze(2).numpy())
+        masks = _masks(labels[index], answer, index) if answer.has_pixels else {}
+        yield {title: _embedded(picture) for title, picture in ({"Image": photo} | masks).items()}
+
+
+def palette() -> list[int]:
+    """Black for 0, white for what is unlabelled, and a hue for each class between."""
+    hues = (colorsys.hsv_to_rgb(index * _GOLDEN_TURN % 1, 0.75, 1) for index in range(254))
+    return [0, 0, 0, *(round(255 * part) for colour in hues for part in colour), 255, 255, 255]
 
 
 def mask_colours(classes: Sequence[str]) -> dict[str, str]:

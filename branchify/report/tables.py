@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from branchify.metrics.wording import SHARES, TITLES, counted, number, percent, signed, visible
+from branchify._utils.text import Table, counted, visible
+from branchify.metrics.wording import SHARES, TITLES, number, percent, signed
 
 Document = dict[str, Any]
 Columns = Mapping[str, Document]  # each model's document, under its title
@@ -14,14 +14,6 @@ THIS, OTHER = "This model", "The other"
 
 # The score by which classes are ranked, and its sign where higher is better.
 _WEAKNESS = {"dice": 1, "f1": 1, "rmse": -1}
-
-
-@dataclass(frozen=True)
-class Table:
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    note: str = ""
-    text_columns: int = 1  # those after them hold numbers
 
 
 def side_by_side(document: Document) -> Columns:
@@ -39,12 +31,14 @@ def scores(columns: Columns) -> Table:
         rows.append([f"Accuracy of member {index}", *accuracies])
     scaled = [title for title, each in columns.items() if each.get("temperature_scaled")]
     is_uneven = 0 < len(scaled) < len(columns)
-    note = (
-        f"{scaled[0]} alone is scored after temperature scaling, which lowers its losses and ECE."
+    notes = [
+        f"{title} alone is scored after temperature scaling, which lowers its losses and ECE."
+        for title in scaled
         if is_uneven
-        else ""
-    )
-    return Table([f"{counted(first['images'], 'image')} ({first['split']})", *columns], rows, note)
+    ]
+    if left_out := first.get("left_out"):
+        notes.append(f"Left out: {counted(left_out, 'image')} that the model learned from or was chosen on.")
+    return Table([f"{counted(first['images'], 'image')} ({first['split']})", *columns], rows, " ".join(notes))
 
 
 def comparison(document: Document) -> Table | None:
@@ -97,7 +91,7 @@ def _on_promises(model: str, own: Document) -> Iterator[str]:
         yield f"{model} seems to have been calibrated on these very images, so they cannot test its promises."
     if own["risk_interval"] and own["promised_risk"] and own["risk_interval"][0] > own["promised_risk"]:
         yield f"{model} clearly exceeds its promised risk here. Calibrate it on images like these."
-    if own["promised_coverage"] and own["coverage_interval"][1] < own["promised_coverage"]:
+    if own["coverage_interval"][1] < own["least_coverage"]:
         yield f"{model} clearly misses its promised coverage here."
 
 

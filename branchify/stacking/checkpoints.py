@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from branchify._utils.introspect import private_copy, tensors_of, unwrap
-from branchify.core.batches import forward
+from branchify.core.running import answer_to
 from branchify.errors import BranchifyError
 from branchify.stacking.decoding import decoded
 from branchify.stacking.matching import Matcher, State, slots
@@ -42,7 +42,7 @@ class Checkpoints:
     def wake_lazy_layers(self, inputs: torch.Tensor) -> None:
         """They become ordinary layers, which can be saved, only when they first run."""
         if _has_lazy_layers(self.model):
-            forward(self.model.eval(), inputs[:2])
+            answer_to(self.model.eval(), inputs[:2])
 
     def load(self, path: Path) -> nn.Module:
         """A copy of the model with the file's weights."""

@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from safetensors.torch import save as serialise
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR
@@ -18,7 +17,7 @@ from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import check_count, check_path
 from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError
-from branchify.files.checksum import checksum_entry
+from branchify.files.tensor_files import with_checksum
 from branchify.stacking.reading import FORMAT_VERSION, SNAPSHOT_NOTE
 
 _FLOOR = 0.01  # of the highest rate
@@ -137,7 +136,7 @@ class Collector:
             if isinstance(tensor, Tensor)
         }
         self._folder.mkdir(parents=True, exist_ok=True)
-        content = serialise(tensors, {SNAPSHOT_NOTE: json.dumps(note)} | checksum_entry(tensors))
+        content = with_checksum(tensors, {SNAPSHOT_NOTE: json.dumps(note)})
         write_atomically(self._folder / PATTERN.replace("*", f"{step:07}-{kind}"), content)
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import check_count
 from branchify._utils.introspect import first_weight, private_copy, unwrap
-from branchify.core.batches import Batches, first_and_all, inputs_of, repeatable
+from branchify.core.batches import Batches, first_and_all, repeatable
 from branchify.core.info import ModelInfo
 from branchify.core.norms import batch_norms, refresh_norms
 from branchify.core.task import TaskKind
@@ -123,7 +123,7 @@ def _rate_factor(step: int, steps: int) -> float:
 
 
 def _inputs(loader: Batches) -> Iterator[Tensor]:
-    for inputs in map(inputs_of, first_and_all(loader)[1]):
+    for inputs, *_ in first_and_all(loader)[1]:
         if not inputs.isfinite().all():
             raise BranchifyError("The inputs to distil on hold NaN or infinity. Check their preprocessing.")
         yield inputs.detach().clone()  # a loader may fill the same tensor again

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import check_count
 from branchify._utils.rows import row_slices
-from branchify.core.batches import Batches, first_and_all, inputs_of, repeatable
+from branchify.core.batches import Batches, first_and_all, repeatable
 from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
-from branchify.nn.stack import mix
 from branchify.stacking.checkpoints import Checkpoints, put
 from branchify.stacking.fitting import MixedLoss, MixedNLL, MixedSquaredError
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
@@ -96,7 +95,7 @@ def in_parts(outputs: Outputs, shares: Tensor) -> Iterator[tuple[Tensor, Tensor]
     weights = normalised(shares[members])
     for rows in row_slices(len(outputs.labels), len(members) * prod(outputs.log_probs.shape[2:])):
         yield (
-            mix(outputs.log_probs[:, rows][members].double(), weights, outputs.task.kind),
+            outputs.task.mix(outputs.log_probs[:, rows][members].double(), weights),
             outputs.labels[rows],
         )
 
@@ -137,8 +136,8 @@ def task_on(
     checkpoints: Checkpoints, file: Path, data: Batches, kind: TaskKind | None, ignore_index: int | None
 ) -> Task:
     first_batch, _ = first_and_all(data)
-    checkpoints.wake_lazy_layers(inputs_of(first_batch))
-    return task_shown(checkpoints.load(file), inputs_of(first_batch), kind, ignore_index)
+    checkpoints.wake_lazy_layers(first_batch.inputs)
+    return task_shown(checkpoints.load(file), first_batch.inputs, kind, ignore_index)
 
 
 def run_checked(checkpoints: Checkpoints, files: list[Path], data: Batches, task: Task) -> Outputs:

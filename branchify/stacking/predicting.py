@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from branchify.core.batches import Batches, first_and_all, forward, inputs_of, labels_of
+from branchify.core.batches import Batches, first_and_all
+from branchify.core.running import answer_to
 from branchify.core.task import CLASS_AXIS, Task
 from branchify.errors import BranchifyError
 
@@ -21,8 +22,8 @@ def predictions(model: nn.Module, data: Batches, task: Task) -> Iterator[tuple[T
     """
     generator, kept = torch.Generator().manual_seed(0), None
     for batch in first_and_all(data)[1]:
-        logits = task.logits(forward(model, inputs_of(batch))).float().cpu()
-        labels = _checked(labels_of(batch), logits.shape, task)
+        logits = answer_to(model, batch.inputs, task).logits.float().cpu()
+        labels = _checked(batch.required_labels(), logits.shape, task)
         if logits.ndim > 2:
             kept = kept or min(prod(logits.shape[2:]), PIXELS_KEPT)
             logits, labels = _some_pixels(logits, labels, kept, generator)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from branchify.errors import BranchifyError, summarise
-from branchify.files.checksum import warn_if_changed
+from branchify.files.tensor_files import open_verified
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.unpickle import unpickle
 
@@ -67,15 +67,13 @@ def _verify_checksums(path: Path) -> None:
 
 
 def _read_safetensors(path: Path, verify: bool) -> Contents:
-    with safe_open(path, framework="pt") as file:
+    with open_verified(path) if verify else safe_open(path, framework="pt") as file:
         note = json.loads((file.metadata() or {}).get(SNAPSHOT_NOTE, "{}"))
         if (version := note.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise BranchifyError(
                 f"{path} has format version {version!r}, and this branchify reads version {FORMAT_VERSION}. "
                 "Update your clone of branchify and install it again."
             )
-        if verify:
-            warn_if_changed(path, file)
         return Contents({key: file.get_tensor(key) for key in file.offset_keys()}, _losses(note))
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.introspect import convs_of, default_input_size
-from branchify.core.batches import forward
-from branchify.core.info import ModelInfo, task_of
+from branchify.core.info import ModelInfo
+from branchify.core.running import answer_to
 from branchify.core.task import Task, TaskKind
+from branchify.core.task_finding import task_of
 from branchify.errors import BranchifyError
 
 
@@ -18,8 +19,8 @@ def task_shown(
 ) -> Task:
     """A run shows a final softmax or sigmoid. Only the caller can tell tags and numbers from classes."""
     asked = Task(kind or "multiclass", ignore_index)
-    outputs = forward(model, inputs[:2]).shape[1]
-    task = task_of(model, inputs)
+    outputs = answer_to(model, inputs[:2]).logits.shape[1]
+    task = task_of(model, inputs, assumed="multiclass")
     if ignore_index is not None:
         task = replace(task, ignore_index=ignore_index)
     if kind == "regression":
@@ -39,7 +40,7 @@ def task_without_data(model: nn.Module, kind: TaskKind | None) -> Task | None:
         return recorded
     for size in _likely_input_sizes(model):
         try:
-            forward(model, inputs := torch.zeros(2, *size))
+            answer_to(model, inputs := torch.zeros(2, *size))
         except Exception:  # a guess, on which the user's code may raise anything
             continue
         return task_shown(model, inputs, kind)

@@ -15,7 +15,6 @@ from branchify.core.info import ModelInfo
 from branchify.core.outputs import main_output, with_batch_axis
 from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError, summarise
-from branchify.nn.stack import mix
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import LEAST_NORM_KEPT, build_average, shares_of
 from branchify.stacking.listing import Paths, list_files
@@ -138,7 +137,7 @@ class Teachers:
         self, so_far: list[Tensor], answers: list[Tensor], weights: Tensor, member: TeachingCheckpoint
     ) -> list[Tensor]:
         main, *others = map(torch.stack, _paired(so_far, answers, str(member.file)))
-        return [mix(main, weights, self.task.kind), *(mix(other, weights, "regression") for other in others)]
+        return [self.task.mix(main, weights), *(Task("regression").mix(other, weights) for other in others)]
 
     def loss(self, student: nn.Module, lesson: Lesson, temperature: float = 1.0) -> Tensor:
         """The divergence of the main output, and the squared gap of any others over their variance."""

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from branchify.errors import BranchifyError, did_you_mean, summarise
+from branchify.files.origins import HUB_PREFIXES, Origin, origin_of
 from branchify.files.saving import load
 from branchify.zoo import torchvision_models
 from branchify.zoo.paper import NETWORKS
@@ -24,15 +25,14 @@ _CATALOGUES: dict[str, Callable[[], list[str]]] = {
     "torchvision": torchvision_models.names,
     "paper": lambda: list(NETWORKS),
 }
-_CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 
 def is_file(spec: str) -> bool:
-    return Path(spec).is_file() or "/" in spec or spec.lower().endswith(_CHECKPOINT_SUFFIXES)
+    return origin_of(spec) is not Origin.NAME
 
 
 def _parse(spec: str) -> tuple[str, str]:
-    library, _, name = spec.rpartition(":")
+    library, _, name = ("", "", spec) if spec.startswith(HUB_PREFIXES) else spec.rpartition(":")
     return library or "timm", name
 
 
@@ -55,7 +55,7 @@ def build_for_counting(spec: str, num_classes: int | None, in_chans: int | None)
     """The model, on the meta device if it comes from a library, so that its size does not matter."""
     if is_file(spec):
         if num_classes is not None:
-            raise BranchifyError("A saved model's classes are fixed. Leave out --num-classes.")
+            raise BranchifyError("A saved model's classes are fixed. Leave out num_classes.")
         return load(spec)
     constructor = _configured(spec, num_classes, in_chans)
     if _parse(spec)[0] not in _CATALOGUES:
@@ -87,10 +87,21 @@ def build_for_training(
     if not pretrained or library not in _CATALOGUES:
         return _call(spec, constructor)
     if library == "paper":
-        raise BranchifyError("The paper's networks have no pretrained weights. Leave out --pretrained.")
+        raise BranchifyError("The paper's networks have no pretrained weights. Leave out pretrained=True.")
     if library == "timm":
         return _call(spec, partial(constructor, pretrained=True))
     return _call(spec, partial(torchvision_models.pretrained, _parse(spec)[1], num_classes))
+
+
+def own_layers(spec: str | None) -> nn.Module | None:
+    """The source that `load` needs for a file with layers of the user's own."""
+    if not spec:
+        return None
+    try:
+        return build_for_counting(spec, None, None)
+    except BranchifyError:
+        # `train` gives a factory its num_classes, so it may need one. Any will do: no weights are used.
+        return build_for_training(spec, 2, None, pretrained=False)
 
 
 def _takes_num_classes(factory: Callable[..., nn.Module]) -> bool:
@@ -109,7 +120,7 @@ def _configured(spec: str, num_classes: int | None, in_chans: int | None) -> "pa
 
 
 def _constructor(library: str, name: str) -> Callable[..., nn.Module]:
-    if library == "timm" and timm.is_model(name):
+    if library == "timm" and (timm.is_model(name) or name.startswith(HUB_PREFIXES)):
         return partial(timm.create_model, name)
     if name in _CATALOGUES[library]():
         return NETWORKS[name] if library == "paper" else partial(torchvision_models.untrained, name)
@@ -117,7 +128,7 @@ def _constructor(library: str, name: str) -> Callable[..., nn.Module]:
     hint = (
         f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(name.lower(), _CATALOGUES[library]())
     )
-    hint = hint or " See --help for the forms that MODEL takes."
+    hint = hint or " Give a timm name, torchvision:NAME, paper:NAME, package.module:factory or a saved model."
     raise BranchifyError(f"{library} has no model {name!r}.{hint}")
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from branchify.workflows.opening import open_model
 from PIL import Image
 
 import branchify
 from branchify.core.info import ModelInfo
 from branchify.data.pixels.decoding import decode
 from branchify.data.pixels.resizing import make_resize
-from branchify.workflows.opening import open_model
 from tests.training.support import COLOURS, make_folder, train
 
 SERVICE = Path(__file__).parents[2] / "examples" / "onnx_service.py"

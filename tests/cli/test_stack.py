@@ -4,13 +4,13 @@ import shutil
 import pytest
 import timm
 import torch
+from branchify.workflows.validation_data import validation_data
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import branchify
 from branchify.cli import main
 from branchify.core.info import ModelInfo
-from branchify.workflows.validation_data import validation_data
 from tests.stacking.support import write
 from tests.training.support import FACTORY, make_folder, make_masks, tiny_net, tiny_unet
 

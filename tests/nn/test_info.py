@@ -5,9 +5,10 @@ from torch import nn
 
 import branchify
 from branchify import BranchifyError
-from branchify.core.info import ModelInfo, task_of
+from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
 from branchify.core.task import Task
+from branchify.core.task_finding import task_of
 from tests.support import Apply
 
 INFO = ModelInfo(

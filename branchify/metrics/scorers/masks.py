@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from branchify import metrics
 from branchify.core.task import Task
-from branchify.metrics.members import mean_dice
+from branchify.metrics.members import mean_dice, pairwise_dice
 from branchify.metrics.scorers.base import Row, Scorer, Tally, joined, mean_where_defined
 
 _BACKGROUND_NAMES = ("0", "background")
@@ -86,7 +85,7 @@ def _count_image(logits: Tensor, members: Tensor, labels: Tensor, task: Task) ->
     }
     if len(members) == 1:
         return tally | {"confidence": _expected_dice(task.probabilities(logits), drawn)}
-    agreement = metrics.pairwise_dice(task.probabilities(members, 2), multilabel=task.kind == "multilabel")
+    agreement = pairwise_dice(task.probabilities(members, 2), multilabel=task.kind == "multilabel")
     return tally | {"confidence": agreement, "pairwise_dice": agreement}
 
 

@@ -4,8 +4,8 @@ from math import nan
 
 from torch import Tensor
 
-from branchify import metrics
 from branchify.core.task import Task
+from branchify.metrics.members import spread
 from branchify.metrics.scorers.base import Row, Scorer, Tally, mean_where_defined
 
 _ROUNDING = 1e-24  # of a mean's square, in float64
@@ -35,7 +35,7 @@ class NumberScorer(Scorer):
             "mse": squared.sum(1) / in_image,
         }
         if len(members) > 1:
-            tally["spread"] = metrics.spread(members).flatten(1).mean(1).to(logits.device)
+            tally["spread"] = spread(members).flatten(1).mean(1).to(logits.device)
             tally["confidence"] = -tally["spread"]
         return tally
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from branchify._utils.checks import MAX_CLASSES, check_count
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight
+from branchify.core.answer import Answering
 from branchify.core.info import forget_classes
 from branchify.core.outputs import main_output
 from branchify.errors import BranchifyError
@@ -32,7 +33,7 @@ _POOLS = {
 }
 
 
-class TimmInterface(nn.Module):
+class TimmInterface(Answering):
     """The part of `Ensemble` that goes by timm's names."""
 
     trunk: nn.Module

@@ -12,9 +12,9 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight
-from branchify.core.info import task_of
 from branchify.core.outputs import main_output, with_batch_axis
 from branchify.core.task import Task
+from branchify.core.task_finding import task_of
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.plan import Deviation, FitReport
@@ -125,7 +125,7 @@ class Fitter:
                 yield theirs, ours
 
         example = self.inputs.example[None].repeat_interleave(2, 0)
-        agreement, explained = compare(pairs(0), task_of(ensemble, example))
+        agreement, explained = compare(pairs(0), task_of(ensemble, example, assumed="multiclass"))
         for index, output in enumerate(_main_first(self.tail(self._features(example)), len(example))):
             # One number for a whole batch, such as a penalty, has no variance to explain.
             if index and output.numel() > 1:

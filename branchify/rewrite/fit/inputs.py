@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight, spatial_rank
-from branchify.core.batches import inputs_of
+from branchify.core.batches import Batch, read_batches
 from branchify.errors import BranchifyError
 from branchify.rewrite.trace.supported import require_cnn
 
@@ -64,7 +64,7 @@ class Inputs:
 
     def _checked(self, batch: Any, number: int) -> Tensor:
         try:
-            inputs = inputs_of(batch).detach()
+            inputs = next(read_batches([batch]), Batch(torch.empty(0, *[1] * self.least_axes))).inputs
         except BranchifyError as error:
             raise BranchifyError(
                 f"Batch {number} of data is a {type(batch).__name__} that holds no tensor of inputs. "

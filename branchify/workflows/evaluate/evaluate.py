@@ -1,122 +1,123 @@
 """`branchify.evaluate`: a trained model on labelled images."""
 
 import os
-import warnings
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Unpack
 
 from torch import nn
 
-from branchify._utils.checks import MAX_BATCH, check_count, check_fraction, check_path
+from branchify._utils.checks import MAX_BATCH, check_count, check_fraction
+from branchify.core.answer import without_thresholds
+from branchify.core.running import answers
 from branchify.core.task import TaskKind
-from branchify.data.datasets import LabelledData, open_dataset
-from branchify.data.folders import UNSPLIT, split_named
 from branchify.data.options import LabelOptions
+from branchify.data.samples import Sample
 from branchify.data.sources import Sources
-from branchify.errors import BranchifyError
+from branchify.files.results import check_result, write_result
 from branchify.metrics.evaluation import DEFAULT_RISK, Evaluation
-from branchify.report.page import write_report
-from branchify.workflows.evaluate.scored_images import Examination
-from branchify.workflows.image_model import RunOrModel, Trained
+from branchify.metrics.observation import observe
+from branchify.nn.stack import Stack
+from branchify.report.page import page_of
+from branchify.report.pictures import Pictures, pictures_of
+from branchify.workflows.evaluate.novelty import NoveltyTest
+from branchify.workflows.held_out import HeldOut, images_to_score, open_labelled
+from branchify.workflows.image_model import ImageModel, RunOrModel, open_model, title_of
+from branchify.workflows.preprocessing import PreprocessingKeywords, StatedPreprocessing
 
 
 def evaluate(
     run: RunOrModel,
     data: str | os.PathLike[str],
     *,
-    split: Literal["train", "val", "test"] | None = None,
+    split: Literal["train", "val", "test", "all"] | None = None,
     batch_size: int = 64,
     model: nn.Module | None = None,
     against: RunOrModel | None = None,
     novel: str | os.PathLike[str] | None = None,
     risk: float | None = None,
     report: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     task: TaskKind | None = None,
+    class_order: Literal["torchvision", "timm"] | None = None,
     label_columns: Sequence[str] | None = None,
+    images: str | None = None,
+    masks: str | None = None,
+    ignore_index: int | None = None,
+    **preprocessing: Unpack[PreprocessingKeywords],
 ) -> Evaluation:
-    """Score a trained model on labelled images. A file runs in float32, on the GPU if there is one.
+    """Score a trained model on labelled images. Those that it learned from or was chosen on are left out.
 
     Args:
-        run: A run's folder, a saved model, an ONNX file, or a module.
+        run: A run's folder, a saved model, an ONNX file, or a module. A file runs in float32, on the GPU if
+            there is one.
         data: As for `train`. Classes are matched to the model's by name, and some may be missing.
-        split: By default "test", else "val", else every image. If `train` held out part of this very folder,
-            that part is "val".
+        split: By default "test", else "val", else every image. Of a folder that `train` divided, "val" is
+            what the model did not learn.
         model: As for `load`: the source, if the file holds layers of your own.
         against: Another model, to be scored on the same images and compared image by image.
         novel: A folder of images of no known class, to see how well they are told from the data.
         risk: The error rate at which to give the share accepted. By default the calibrated one, else 0.05.
         report: An HTML file to write, with the plots and pictures of the mistakes.
+        overwrite: Replace a file at `report` even if it is no earlier report, or has been changed.
         task: What the outputs mean, where neither the model nor the labels show it.
-        label_columns: The columns of a CSV file that hold the labels, where the model's classes fit several.
+        class_order: Which library numbered the classes of a model that does not name them.
+        preprocessing: `input_size`, `mean` and so on, as for `train`, where the model records none or others.
+
+    `label_columns`, `images`, `masks` and `ignore_index` say how to read the labels, as for `train`.
     """
     check_count("batch_size", batch_size, MAX_BATCH)
-    report_file = None if report is None else _check_report_file(report)
-    unfamiliar = None if novel is None else Sources([novel])
-    models = [Trained(each, model, task) for each in ([run] if against is None else [run, against])]
-    first = models[0]
-    promised_risk = (first.info.calibration or {}).get("risk")
+    report_file = None if report is None else check_result(report, (".html", ".htm"), overwrite)
+    unfamiliar, stated = None if novel is None else Sources([novel]), StatedPreprocessing(**preprocessing)
+    models = [
+        ImageModel.of(open_model(each, model), title_of(each), stated, task, assumed_task="multiclass")
+        for each in ([run] if against is None else [run, against])
+    ]
+    promised_risk = (models[0].info.calibration or {}).get("risk")
     risk = check_fraction("risk", (promised_risk or DEFAULT_RISK) if risk is None else risk)
 
-    kind = _kind_of_labels(first)
-    dataset = open_dataset(data, LabelOptions(kind, label_columns), first.info)
-    # No model may be scored on its training images, so one that was trained from these files comes first.
-    for each in sorted(models, key=lambda each: each.info.held_out_from != dataset.fingerprint):
-        dataset = as_it_was_divided(dataset, each.network)
-    chosen = _choose_split(dataset, split)
-    if not dataset.was_divided:
-        dataset.warn_of_copies(chosen)
+    dataset = open_labelled(data, LabelOptions(task, label_columns, images, masks, ignore_index), models[0])
+    models = [each.for_labels_of(dataset) for each in models]
+    held_out = images_to_score(dataset, data, [each.info for each in models], split)
+    scorers = [_Scoring(each, each.classes_in(dataset, class_order), batch_size) for each in models]
 
-    examinations = [Examination(each, dataset, chosen, batch_size) for each in models]
-    evaluation, *others = (replace(each.run(unfamiliar), risk=risk) for each in examinations)
-    if others:
-        evaluation = replace(evaluation, against=others[0])
+    evaluation, *others = (replace(each.score(held_out, unfamiliar), risk=risk) for each in scorers)
+    evaluation = replace(evaluation, against=next(iter(others), None))
     if report_file:
-        write_report(report_file, evaluation, examinations, os.fspath(data))
+        pictures = scorers[0].pictures([held_out.samples[index] for index in evaluation.mistakes()])
+        page = page_of(evaluation, [each.title for each in models], os.fspath(data), list(pictures))
+        write_result(report_file, page)
     return evaluation
 
 
-def as_it_was_divided(dataset: LabelledData, network: nn.Module) -> LabelledData:
-    """If `train` held out part of this very folder, with that part as "val"."""
-    fingerprint = getattr(network, "held_out_from", None)
-    if not fingerprint or not set(dataset.splits) <= {"train", UNSPLIT}:
-        return dataset
-    dataset = dataset.matching(fingerprint)
-    if dataset.fingerprint == fingerprint:
-        return dataset.for_training()
-    warnings.warn(
-        "These are not the files that the model was trained from, so all are scored. "
-        "If its training images are among them, scores are too high, and promises made on them are void.",
-        stacklevel=3,
-    )
-    return dataset
+@dataclass(frozen=True)
+class _Scoring:
+    model: ImageModel
+    classes: tuple[str, ...]
+    batch_size: int
 
+    def score(self, held_out: HeldOut, novel: Sources | None) -> Evaluation:
+        model, parts = self.model, []
+        novelty = None if novel is None else NoveltyTest(model, novel, self.batch_size)
+        batches = model.batches(held_out.samples, self.classes, self.batch_size)
+        for batch, answer in answers(model.network, batches, model.task, model.title):
+            parts.append(observe(answer, batch.required_labels(), model.task))
+            if novelty:
+                novelty.add_known(answer)
+        names, network = [sample.name for sample in held_out.samples], without_thresholds(model.network)
+        return replace(
+            Evaluation.of(held_out.split, self.classes, names, model.task, parts),
+            left_out=held_out.left_out,
+            weights=network.weights.float().cpu() if isinstance(network, Stack) else None,
+            calibration=model.info.calibration,
+            is_scaled=getattr(model.network, "has_only_scaled_logits", False),
+            novelty=novelty.scores() if novelty else None,
+        )
 
-def _kind_of_labels(trained: Trained) -> TaskKind | None:
-    """How to read a label file. None leaves it to the file."""
-    if trained.wants_one_class:
-        return "multiclass"
-    if not trained.knows_its_task:
-        return None
-    if trained.task.kind != "multilabel":
-        return trained.task.kind
-    # Sigmoid outputs can also have learned one class for each image.
-    if trained.outputs == 1:
-        return "multilabel" if len(trained.names) == 1 else "multiclass"
-    return None if trained.task.gives_probabilities else "multilabel"
-
-
-def _choose_split(dataset: LabelledData, asked: str | None) -> str:
-    if asked is None:
-        return next(split for split in ("test", "val", "train", UNSPLIT) if split in dataset.splits)
-    if (split := split_named(asked)) is None or split not in dataset.splits:
-        raise BranchifyError(f"The data has no {asked!r} split, only {' and '.join(dataset.splits)}.")
-    return split
-
-
-def _check_report_file(report: object) -> Path:
-    file = check_path(report)
-    if file.suffix.lower() not in (".html", ".htm") or not file.parent.is_dir():
-        raise BranchifyError(f"{file} must end in .html, in a folder that exists.")
-    return file
+    def pictures(self, samples: Sequence[Sample]) -> Iterator[Pictures]:
+        model = self.model
+        batches = model.batches(samples, self.classes, self.batch_size) if samples else None
+        for batch, answer in answers(model.network, batches, model.task) if batches else ():
+            yield from pictures_of(
+                model.preprocessing.pixels_of(batch.inputs), batch.required_labels(), answer
+            )

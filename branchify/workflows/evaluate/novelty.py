@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from branchify import metrics
+from branchify.core.answer import Answer
+from branchify.core.running import answer_to
 from branchify.data.sources import Sources
 from branchify.data.streaming import ImageReader
 from branchify.errors import BranchifyError
-from branchify.metrics.observation import Answer
 from branchify.nn.predictor import unfamiliarity
-from branchify.workflows.image_model import Trained
+from branchify.workflows.image_model import ImageModel
 
 RECALL = 0.95
 _CURVE_POINTS = 100
@@ -22,9 +23,9 @@ _LEAST_ENERGY = 0.05  # log-probabilities have none, up to rounding
 class NoveltyTest:
     """Give it the answers for the known images, and then ask for its `scores`."""
 
-    def __init__(self, trained: Trained, novel: Sources, batch_size: int) -> None:
-        self.trained, self.novel, self.batch_size = trained, novel, batch_size
-        self.measure = _measure_for(trained)
+    def __init__(self, model: ImageModel, novel: Sources, batch_size: int) -> None:
+        self.model, self.novel, self.batch_size = model, novel, batch_size
+        self.measure = _measure_for(model)
         self._known: list[Tensor] = []
 
     def add_known(self, answer: Answer) -> None:
@@ -32,10 +33,11 @@ class NoveltyTest:
 
     def scores(self) -> dict[str, Any]:
         novelties, accepted = [], []
-        for batch in ImageReader(self.trained.preprocessing).batches(self.novel, self.batch_size):
+        for batch in ImageReader(self.model.preprocessing).batches(self.novel, self.batch_size):
             if error := next((image.error for image in batch if image.error), None):
                 raise BranchifyError(error)
-            answer = self.trained.answer(torch.stack([i.pixels for i in batch if i.pixels is not None]))
+            inputs = self.model.inputs(torch.stack([i.pixels for i in batch if i.pixels is not None]))
+            answer = answer_to(self.model.network, inputs, self.model.task)
             novelties.append(self._novelty(answer))
             accepted += answer.decision.accept.tolist() if answer.decision else []
         known, novel = torch.cat(self._known), torch.cat(novelties)
@@ -52,12 +54,12 @@ class NoveltyTest:
         if answer.decision is not None:
             return answer.decision.novelty.cpu()
         if self.measure == "spread":
-            return metrics.spread(answer.members).flatten(1).mean(1)
+            return metrics.spread(answer.member_logits).flatten(1).mean(1)
         if self.measure == "pixel entropy":
-            probs = self.trained.task.probabilities(answer.members, 2)
-            entropies = metrics.uncertainty_map(probs, multilabel=self.trained.task.kind == "multilabel")
+            probs = self.model.task.probabilities(answer.member_logits, 2)
+            entropies = metrics.uncertainty_map(probs, multilabel=self.model.task.kind == "multilabel")
             return entropies.flatten(1).mean(1)
-        logits = answer.logits.double().cpu()
+        logits = answer.logits.cpu().double()
         if self.measure == "joint energy":  # the sum of each tag's own
             return -F.softplus(logits).sum(1)
         if logits.shape[1] == 1:
@@ -65,20 +67,20 @@ class NoveltyTest:
         return unfamiliarity(logits.clamp_min(torch.finfo().min), 1.0, self.measure == "energy")
 
 
-def _measure_for(trained: Trained) -> str:
-    example = trained.example
+def _measure_for(model: ImageModel) -> str:
+    example = model.example
     if example.decision is not None:
         return "novelty"
-    if trained.task.kind == "regression":
-        if len(example.members) == 1:
+    if model.task.kind == "regression":
+        if len(example.member_logits) == 1:
             raise BranchifyError(
-                f"{trained.title} gives one set of numbers, so nothing shows that an image is novel. "
-                "Use an ensemble (for ONNX, export it with --members), or leave out --novel."
+                f"{model.title} gives one set of numbers, so nothing shows that an image is novel. "
+                "Use an ensemble (for ONNX, export it with its members), or leave out novel."
             )
         return "spread"
-    if example.logits.ndim > 2:
+    if example.has_pixels:
         return "pixel entropy"
-    if trained.task.kind == "multilabel" and trained.outputs > 1:
+    if model.task.kind == "multilabel" and model.outputs > 1:
         return "joint energy"
     return "energy" if example.logits.logsumexp(1).abs().max() > _LEAST_ENERGY else "entropy"
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from branchify import metrics
-from branchify.metrics.observation import Answer
-from branchify.workflows.image_model import Trained
+from branchify.core.answer import Answer
+from branchify.workflows.image_model import ImageModel
 from branchify.workflows.predict.masks import Masks
 from branchify.workflows.predict.results import Estimate
 
@@ -21,18 +21,18 @@ class Interpreter(Protocol):
         """For each image of a batch. `sizes` are the images' own."""
 
 
-def interpreter_for(trained: Trained, top_k: int) -> Interpreter:
-    names, outputs = trained.names, trained.example.logits
-    if outputs.ndim > 2:
-        return Masks(trained)
-    if trained.task.kind == "regression":
+def interpreter_for(model: ImageModel, top_k: int) -> Interpreter:
+    names, outputs = model.names, model.example.logits
+    if model.example.has_pixels:
+        return Masks(model)
+    if model.task.kind == "regression":
         return _Numbers(names)
     classes = names if len(names) > 1 else (f"not {names[0]}", names[0])
-    if trained.example.decision is not None:
+    if model.example.decision is not None:
         return _Decisions(classes, top_k)
-    if trained.task.kind == "multiclass":
+    if model.task.kind == "multiclass":
         return _Classes(classes, top_k)
-    if trained.wants_one_class or len(names) > outputs.shape[1]:
+    if model.stated_task == "multiclass" or len(names) > outputs.shape[1]:
         return _ClassesFromSigmoids(classes, top_k)
     return _Tags(names, top_k)
 
@@ -101,7 +101,7 @@ class _Numbers:
 
     def __call__(self, answer: Answer, _: ImageSizes) -> list[Fields]:
         columns = {"prediction": self._named(answer.logits)}
-        if len(answer.members) > 1:
+        if answer.members is not None and len(answer.members) > 1:
             columns["spread"] = self._named(metrics.spread(answer.members))
         return _by_image(**columns)
 

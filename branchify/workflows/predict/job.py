@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import torch
 from rich import progress
@@ -10,17 +9,19 @@ from rich.console import Console
 from torch import nn
 
 from branchify._utils.checks import MAX_BATCH, MAX_CLASSES, check_count
+from branchify.core.answer import Answer
+from branchify.core.running import answer_to, sound_rows
 from branchify.core.task import TaskKind
 from branchify.data.sources import Input, NamedImage, Sources, no_images
 from branchify.data.streaming import Decoded, ImageReader
 from branchify.errors import BranchifyError
-from branchify.metrics.observation import Answer
-from branchify.workflows.image_model import RunOrModel, Trained
+from branchify.report.rows import Row
+from branchify.workflows.image_model import ImageModel, RunOrModel, open_model, title_of
 from branchify.workflows.predict.interpreters import interpreter_for
 from branchify.workflows.predict.mask_files import MaskFiles
 from branchify.workflows.predict.masks import Masks
 from branchify.workflows.predict.results import Prediction, Summary
-from branchify.workflows.predict.row_files import Row
+from branchify.workflows.preprocessing import StatedPreprocessing
 
 _BATCH, _BATCH_OF_MASKS = 32, 4
 _MOST_WARNINGS = 10
@@ -37,32 +38,31 @@ class PredictionJob:
         batch_size: int | None,
         source: nn.Module | None,
         task: TaskKind | None,
+        preprocessing: StatedPreprocessing,
     ) -> None:
         top_k = check_count("top_k", top_k, MAX_CLASSES, least=0)
         batch_size = None if batch_size is None else check_count("batch_size", batch_size, MAX_BATCH)
-        self.sources, self.trained = Sources(inputs), Trained(run, source, task)
-        _warn_if_it_may_be_a_number(self.trained)
-        self.interpret = interpreter_for(self.trained, top_k)
-        self.batch_size = batch_size or (_BATCH_OF_MASKS if isinstance(self.interpret, Masks) else _BATCH)
+        self.sources = Sources(inputs)
+        self.model = ImageModel.of(open_model(run, source), title_of(run), preprocessing, task)
+        self.interpret = interpreter_for(self.model, top_k)
+        self.batch_size = batch_size or (_BATCH_OF_MASKS if self.masks else _BATCH)
         self.summary = Summary()
         # The fields that this model fills, with values that mean nothing.
-        blank = self.trained.example
-        blank = Answer(torch.zeros_like(blank.members), None, blank.decision)
-        fields = next(iter(self.interpret(blank, [(1, 1)])))
+        fields = next(iter(self.interpret(_without_nan(self.model.example), [(1, 1)])))
         self.example_row: Row = {"image": "", **fields, "error": None}
 
     def __iter__(self) -> Iterator[Prediction]:
         return (prediction for _, prediction in self._results())
 
-    def rows(self, folder: Path | None, show_progress: bool) -> Iterator[Row]:
-        """Plain values for a table. Masks are written into `folder`, and their rows name the files."""
-        if not isinstance(self.interpret, Masks):
-            return self._rows(None, show_progress)
-        if folder is None:
-            raise BranchifyError(
-                "This model gives masks, which are files. Name a folder for them with --out."
-            )
-        return self._rows(MaskFiles(folder, self.interpret), show_progress)
+    @property
+    def masks(self) -> Masks | None:
+        return self.interpret if isinstance(self.interpret, Masks) else None
+
+    def rows(self, mask_files: MaskFiles | None, show_progress: bool) -> Iterator[Row]:
+        """Plain values for a table. Masks are written to their files, which their rows name."""
+        if self.masks and mask_files is None:
+            raise BranchifyError("This model gives masks, which are files. Name a folder for them with out=.")
+        return self._rows(mask_files, show_progress)
 
     def _rows(self, mask_files: MaskFiles | None, show_progress: bool) -> Iterator[Row]:
         results = self._results()
@@ -74,7 +74,7 @@ class PredictionJob:
             yield row
 
     def _results(self) -> Iterator[tuple[NamedImage, Prediction]]:
-        for batch in ImageReader(self.trained.preprocessing).batches(self.sources, self.batch_size):
+        for batch in ImageReader(self.model.preprocessing).batches(self.sources, self.batch_size):
             predicted = self._predict([image for image in batch if image.error is None])
             for image in batch:
                 prediction = next(predicted) if image.error is None else self._failed(image, image.error)
@@ -86,11 +86,10 @@ class PredictionJob:
             warnings.warn(f"In all, {self.summary.errors:,} images have no prediction.", stacklevel=3)
 
     def _predict(self, images: list[Decoded]) -> Iterator[Prediction]:
-        answer = self.trained.answer(torch.stack([each.pixels for each in images if each.pixels is not None]))
-        is_sound = self.trained.is_sound(answer)
-        are_sound = is_sound.transpose(0, 1).flatten(1).all(1).tolist()
-        if not all(are_sound):
-            answer = Answer(answer.members.where(is_sound, 0), answer.combined, answer.decision)
+        model, pixels = self.model, torch.stack([each.pixels for each in images if each.pixels is not None])
+        answer = answer_to(model.network, model.inputs(pixels), model.task)
+        if not all(are_sound := sound_rows(answer, model.task).tolist()):
+            answer = _without_nan(answer)
         fields = self.interpret(answer, [image.size for image in images])
         for image, own, sound in zip(images, fields, are_sound, strict=True):
             if sound:
@@ -107,14 +106,10 @@ class PredictionJob:
         )
 
 
-def _warn_if_it_may_be_a_number(trained: Trained) -> None:
-    is_plainly_a_choice = trained.task.gives_probabilities or len(trained.info.class_names or ()) == 2
-    if trained.outputs == 1 and not trained.knows_its_task and not is_plainly_a_choice:
-        warnings.warn(
-            "The model has one output and records no task, so the output is read as a logit for yes or no. "
-            "Say --task regression if it is a number, or --task multilabel (task= in Python).",
-            stacklevel=4,
-        )
+def _without_nan(answer: Answer) -> Answer:
+    """So that the batch can be interpreted. The rows that held NaN are then dropped."""
+    members = None if answer.members is None else answer.members.nan_to_num(posinf=0)
+    return answer._replace(logits=answer.logits.nan_to_num(posinf=0), members=members)
 
 
 def _with_bar(

@@ -1,26 +1,25 @@
 """Turn a segmentation model's outputs into masks that lie over the original images."""
 
 from collections.abc import Iterator, Sequence
-from math import log
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from branchify import metrics
+from branchify.core.answer import Answer
 from branchify.data.masks import UNLABELLED, values_of
 from branchify.data.pixels.resizing import margins_cut
 from branchify.errors import BranchifyError
-from branchify.metrics.observation import Answer
-from branchify.workflows.image_model import Trained
+from branchify.metrics.members import pairwise_dice, pixel_probabilities, probabilities_and_uncertainty
+from branchify.workflows.image_model import ImageModel
 
 
 class Masks:
-    def __init__(self, trained: Trained) -> None:
-        _require_one_class_a_pixel(trained)
-        self.preprocessing, self.names = trained.preprocessing, trained.names
-        self.values = list(trained.info.mask_values or values_of(self.names))
+    def __init__(self, model: ImageModel) -> None:
+        _require_one_class_a_pixel(model)
+        self.preprocessing, self.names = model.preprocessing, model.names
+        self.values = list(model.info.mask_values or values_of(self.names))
         if len(self.names) == 1:
             self.names, self.values = ("background", *self.names), [0, *self.values]
 
@@ -30,11 +29,11 @@ class Masks:
             probs, entropy = probabilities_and_uncertainty(answer, index)
             mask, uncertainty = self._over_the_image(probs, entropy, size)
             fields = {"prediction": mask.cpu().numpy(), "confidence": probs.amax(0).mean().item()}
-            if len(answer.members) > 1:
-                members = _probabilities(answer.members[:, index], 1)[:, None]
+            if answer.members is not None and len(answer.members) > 1:
+                members = pixel_probabilities(answer.members[:, index], 1)[:, None]
                 # One logit draws an object alone, so its background is no class to agree on.
                 drawn = members[:, :, 1:] if answer.members.shape[2] == 1 else members
-                fields["failure"] = 1 - metrics.pairwise_dice(drawn).item()
+                fields["failure"] = 1 - pairwise_dice(drawn).item()
             yield fields | {"uncertainty": uncertainty.cpu().numpy()}
 
     def _over_the_image(self, probs: Tensor, entropy: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -58,24 +57,11 @@ class Masks:
         return mask, uncertainty
 
 
-def probabilities_and_uncertainty(answer: Answer, index: int) -> tuple[Tensor, Tensor]:
-    """Of one image: (classes, H, W), and each pixel's entropy as a share of the largest possible."""
-    probs = _probabilities(answer.logits[index], 0)
-    entropy = metrics.uncertainty_map(_probabilities(answer.members[:, index], 1)[:, None])[0]
-    return probs, entropy.to(probs.device) / log(len(probs))
-
-
-def _probabilities(logits: Tensor, axis: int) -> Tensor:
-    """A single logit becomes the background and the object."""
-    both = torch.cat([torch.zeros_like(logits), logits], axis) if logits.shape[axis] == 1 else logits
-    return both.float().softmax(axis)
-
-
-def _require_one_class_a_pixel(trained: Trained) -> None:
-    _, outputs, *sides = trained.example.logits.shape
-    if trained.task.kind == "regression":
+def _require_one_class_a_pixel(model: ImageModel) -> None:
+    _, outputs, *sides = model.example.logits.shape
+    if model.task.kind == "regression":
         found = "a number for each pixel"
-    elif trained.task.kind == "multilabel" and outputs > 1:
+    elif model.task.kind == "multilabel" and outputs > 1:
         found = "masks that may overlap"
     elif len(sides) != 2 or outputs > UNLABELLED:
         found = f"outputs of shape {(outputs, *sides)}"

@@ -1,28 +1,27 @@
 """`branchify.predict` and `branchify.preprocess`."""
 
-import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import overload
+from typing import Unpack, overload
 
 import torch
 from torch import Tensor, nn
 
-from branchify._utils.atomic import drafting
 from branchify._utils.checks import check_path
 from branchify._utils.introspect import unwrap
 from branchify.core.task import TaskKind
 from branchify.data.sources import Input, Sources, no_images
 from branchify.data.streaming import ImageReader
 from branchify.errors import BranchifyError
-from branchify.files.run_files import RunFiles
-from branchify.workflows.image_model import RunOrModel, preprocessing_of
+from branchify.files.results import check_result, drafting_result
+from branchify.report.rows import SUFFIXES, write_rows
+from branchify.workflows.image_model import RunOrModel, required_preprocessing
 from branchify.workflows.predict.job import PredictionJob
+from branchify.workflows.predict.mask_files import MaskFiles
 from branchify.workflows.predict.results import Prediction, Summary
-from branchify.workflows.predict.row_files import WRITERS
+from branchify.workflows.preprocessing import PreprocessingKeywords, StatedPreprocessing
 
 _TABLE_IN_A_FOLDER = "predictions.csv"
 
@@ -36,6 +35,8 @@ def predict(
     batch_size: int | None = ...,
     model: nn.Module | None = ...,
     task: TaskKind | None = ...,
+    overwrite: bool = ...,
+    **preprocessing: Unpack[PreprocessingKeywords],
 ) -> Iterator[Prediction]: ...
 @overload
 def predict(
@@ -46,6 +47,8 @@ def predict(
     batch_size: int | None = ...,
     model: nn.Module | None = ...,
     task: TaskKind | None = ...,
+    overwrite: bool = ...,
+    **preprocessing: Unpack[PreprocessingKeywords],
 ) -> Summary: ...
 def predict(
     run: RunOrModel,
@@ -55,6 +58,8 @@ def predict(
     batch_size: int | None = None,
     model: nn.Module | None = None,
     task: TaskKind | None = None,
+    overwrite: bool = False,
+    **preprocessing: Unpack[PreprocessingKeywords],
 ) -> Iterator[Prediction] | Summary:
     """Apply a trained model to images, with the preprocessing that it was trained with.
 
@@ -68,38 +73,31 @@ def predict(
         batch_size: By default 32, or 4 for masks.
         model: As for `load`: the source, if the file holds layers of your own.
         task: What the outputs mean, for a model from your own loop. One from `train` records it.
+        overwrite: Replace files at `out` even if predict did not write them, or they have been changed.
+        preprocessing: `input_size`, `mean` and so on, as for `train`, where the model records none or others.
 
     Returns:
         An iterator that computes each image's `Prediction` as it is read. With `out`, the results are
         written under a progress bar instead, and this is their `Summary`.
     """
-    if out is None:
-        return iter(PredictionJob(run, images, top_k, batch_size, model, task))
-    table, folder = _destination(check_path(out))
-    job = PredictionJob(run, images, top_k, batch_size, model, task)
-    if table.resolve() in (listing.resolve() for listing in job.sources.lists):
-        raise BranchifyError(f"{table} is also an input, and would be lost. Choose another name.")
-    rows = job.rows(folder, show_progress=True)
-    with suppress(OSError):  # writing the table gives the message
-        table.parent.mkdir(parents=True, exist_ok=True)
-    with drafting(table) as draft:
-        # A file name need not be valid text.
-        file = io.TextIOWrapper(draft, "utf-8", "backslashreplace", newline="")
-        WRITERS[table.suffix.lower()](file, rows, job.example_row)
-        file.detach()
-    return replace(job.summary, file=table)
+    job = PredictionJob(run, images, top_k, batch_size, model, task, StatedPreprocessing(**preprocessing))
+    return iter(job) if out is None else write_predictions(job, check_path(out), overwrite)
 
 
-def _destination(out: Path) -> tuple[Path, Path]:
-    """The table, and the folder for masks."""
-    if out.is_dir() or not out.suffix:
-        return out / _TABLE_IN_A_FOLDER, out
-    if out.suffix.lower() not in WRITERS:
-        raise BranchifyError(f"{out} must end in .csv or .jsonl, or be a folder.")
-    run = RunFiles(out.parent)
-    if out == run.metrics_file and run.settings_file.exists():
-        raise BranchifyError(f"{out} is the run's own record. Choose another name.")
-    return out, out.with_suffix("")
+def write_predictions(job: PredictionJob, out: Path, overwrite: bool) -> Summary:
+    is_folder = out.is_dir() or not out.suffix
+    table, folder = (out / _TABLE_IN_A_FOLDER, out) if is_folder else (out, out.with_suffix(""))
+    if table.suffix.lower() in SUFFIXES:
+        with suppress(OSError):  # the check gives the message
+            table.parent.mkdir(parents=True, exist_ok=True)
+    check_result(table, SUFFIXES, overwrite, job.sources.lists)
+    mask_files = MaskFiles(folder, job.masks, overwrite) if job.masks else None
+    if mask_files:
+        table.unlink(missing_ok=True)  # after an interruption it would describe masks that are gone
+    with drafting_result(table) as file:
+        write_rows(file, table.suffix, job.rows(mask_files, show_progress=True), job.example_row)
+    job.summary.file = table
+    return job.summary
 
 
 def preprocess(model: nn.Module, *images: Input | Iterable[Input]) -> Tensor:
@@ -109,7 +107,7 @@ def preprocess(model: nn.Module, *images: Input | Iterable[Input]) -> Tensor:
         model: A module that records its preprocessing, as those from `train` do.
         images: As for `predict`. One that cannot be read is an error here.
     """
-    preprocessing = preprocessing_of(unwrap(model), model)
+    preprocessing = required_preprocessing(unwrap(model), "The model", StatedPreprocessing())
     reader, batch = ImageReader(preprocessing), []
     for image in map(reader.read, Sources(images)):
         if image.pixels is None:

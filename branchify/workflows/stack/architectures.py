@@ -36,8 +36,7 @@ def fed_like(
 ) -> nn.Module:
     """All checkpoints get the first one's images. Another scaling of pixels would spoil their answers."""
     ours, theirs = ModelInfo.of(first).preprocessing, inputs.describe(other, changes, dataset)
-    assert ours is not None
-    if (ours.mean, ours.std) != (theirs.mean, theirs.std):
+    if ours and theirs and (ours.mean, ours.std) != (theirs.mean, theirs.std):
         raise BranchifyError(
             f"{spec} takes pixels with mean {theirs.mean} and std {theirs.std}, and the first model with "
             f"{ours.mean} and {ours.std}. If they were trained on the same, give that as --mean and --std."

@@ -2,20 +2,16 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from branchify._utils.checks import InputSize, check_image_size
-from branchify._utils.introspect import default_input_size
-from branchify.core.info import ModelInfo
+from branchify.core.info import ModelInfo, input_size_of
 from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import BUILT_IN, LabelledData, Sample, open_dataset
-from branchify.data.depth import find_pixel_range
 from branchify.data.folders import UNSPLIT
 from branchify.data.images import Images
 from branchify.data.options import LabelOptions
@@ -27,9 +23,14 @@ from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.matching import Matcher
 from branchify.stacking.reading import read
 from branchify.workflows.class_order import classes_as_numbered
-from branchify.workflows.evaluate.evaluate import as_it_was_divided
+from branchify.workflows.held_out import as_it_was_divided
+from branchify.workflows.preprocessing import (
+    StatedPreprocessing,
+    choose_input_size,
+    choose_preprocessing,
+    known_preprocessing,
+)
 from branchify.workflows.train.course import answers_yes_or_no, output_shape
-from branchify.workflows.train.inputs import SMALL_SIDE, as_given
 from branchify.workflows.train.run_folder import RunFolder
 from branchify.zoo.by_name import build_for_training, is_library_name
 
@@ -89,41 +90,21 @@ def open_data(
     )
     kind = task or (info.task.kind if info.task and is_certain else None)
     dataset = open_dataset(data, LabelOptions(kind, label_columns), info)
-    return as_it_was_divided(dataset, model)
+    return as_it_was_divided(dataset, [info], None)
 
 
-def describe(model: nn.Module, changes: dict[str, Any], dataset: LabelledData | None) -> Preprocessing:
+def describe(model: nn.Module, changes: dict[str, Any], dataset: LabelledData | None) -> Preprocessing | None:
     """Give the model its `preprocessing`: its own, else the usual, with the changes that are not None."""
     info = ModelInfo.of(model)
-    own_size = info.preprocessing.input_size if info.preprocessing else default_input_size(model)
-    size = check_image_size(changes.get("input_size") or own_size)
-    if dataset is not None and size[0] not in (1, 3):
-        raise BranchifyError("Images are read with 1 or 3 channels. For others, use stacking.compare.")
-    usual = (
-        replace(info.preprocessing, input_size=size) if info.preprocessing else _usual(info, size, dataset)
+    stated = StatedPreprocessing(**changes)
+    size = choose_input_size(model, stated, dataset, True) if dataset else stated.size or input_size_of(model)
+    preprocessing = (
+        choose_preprocessing(model, stated, dataset, size, True)
+        if dataset
+        else known_preprocessing(model, stated)
     )
-    preprocessing = as_given(usual, changes.get("mean"), changes.get("std"), changes.get("crop_pct"))
     info.with_changes(preprocessing=preprocessing).attach_to(model)
     return preprocessing
-
-
-def _usual(info: ModelInfo, size: InputSize, dataset: LabelledData | None) -> Preprocessing:
-    """The library's settings, else ImageNet's. Small images are not cropped, as in `train`."""
-    config = info.pretrained_cfg or {}
-    usual = Preprocessing(
-        size,
-        config.get("mean", IMAGENET_DEFAULT_MEAN),
-        config.get("std", IMAGENET_DEFAULT_STD),
-        min(config.get("crop_pct", 0.875 if max(size[1:]) > SMALL_SIDE else 1.0), 1.0),
-        config.get("interpolation", "bilinear"),
-        config.get("crop_mode", "center"),
-    )
-    if dataset is None:
-        return usual
-    if dataset.has_masks or dataset.task.kind != "multiclass":
-        usual = replace(usual, crop_mode="squash", crop_pct=1.0)  # a crop could cut off what is labelled
-    samples = dataset.splits.get("train") or next(iter(dataset.splits.values()))
-    return replace(usual, pixel_range=find_pixel_range(samples))
 
 
 @dataclass(frozen=True)

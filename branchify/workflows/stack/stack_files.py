@@ -26,9 +26,9 @@ from branchify.stacking.listing import RESULT_NOTE, is_result, list_files, train
 from branchify.stacking.reading import common_loss, have_losses
 from branchify.stacking.weighting import RULE_BY_LABEL, Numbers
 from branchify.workflows.class_order import CLASS_ORDERS
+from branchify.workflows.preprocessing import in_words
 from branchify.workflows.stack import architectures, inputs
 from branchify.workflows.stack.student import check_branches, distilled, images_to_distil_on
-from branchify.workflows.train.inputs import in_words
 from branchify.workflows.train.run_folder import RunFolder
 
 _DISTILLED = "distilled"
@@ -89,8 +89,8 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
     data = options.data or (inputs.data_of_run(run) if run else None)
     columns = options.label_columns or (run.read_settings().get("label_columns") if run else None)
     dataset = inputs.open_data(model, data, options.task, columns) if data else None
-    is_assumed = ModelInfo.of(model).preprocessing is None
-    images = in_words(inputs.describe(model, options.preprocessing, dataset), is_assumed)
+    preprocessing = inputs.describe(model, options.preprocessing, dataset)
+    images = f"Images: {in_words(preprocessing) if preprocessing else 'not recorded'}"
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     lessons = None
     if options.distil is not None:
@@ -102,7 +102,7 @@ def stack_files(spec: str, paths: list[Path], options: StackOptions) -> Stacked:
     else:
         result, stacked = _scored(model, files, dataset, lessons, options)
     stacked = Stacked(
-        f"{images}\n{stacked.text}", stacked.document | {"preprocessing": vars(model)["preprocessing"]}
+        f"{images}\n{stacked.text}", stacked.document | {"preprocessing": vars(model).get("preprocessing")}
     )
     if out is None:
         return Stacked(f"{stacked.text}\n\nNothing was saved. Pass --out FILE.", stacked.document)

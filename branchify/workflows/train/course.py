@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import format_size, private_copy, unwrap
-from branchify.core.batches import forward
-from branchify.core.info import ModelInfo, task_of
+from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
+from branchify.core.running import answer_to
 from branchify.core.task import Task
+from branchify.core.task_finding import task_of
 from branchify.data.datasets import LabelledData, open_dataset
 from branchify.data.images import Images
 from branchify.data.options import LabelOptions
 from branchify.errors import BranchifyError
-from branchify.workflows.train.inputs import SMALL_SIDE
+from branchify.workflows.preprocessing import SMALL_SIDE
 from branchify.workflows.train.options import TrainingOptions
 from branchify.workflows.train.recipe import PRESETS, Recipe, fitted_to_run, recorded_recipe
 from branchify.workflows.train.snapshots import Cycles
@@ -112,7 +113,7 @@ def _usual_preset(dataset: LabelledData, size: InputSize, is_trained: bool) -> s
 def output_shape(model: nn.Module, size: InputSize, name: str = "The model") -> tuple[int, ...]:
     """Of the main output for one image, without the batch axis."""
     try:
-        return tuple(forward(private_copy(model).eval(), torch.zeros(2, *size)).shape[1:])
+        return tuple(answer_to(private_copy(model).eval(), torch.zeros(2, *size)).logits.shape[1:])
     except BranchifyError as error:
         cause = error.__cause__ or error
         raise BranchifyError(
@@ -139,7 +140,7 @@ def task_for(model: nn.Module, dataset: LabelledData, size: InputSize, name: str
         )
     if wanted.kind == "regression":
         return wanted
-    seen = task_of(model, torch.zeros(2, *size))
+    seen = task_of(model, torch.zeros(2, *size), assumed="multiclass")
     if wanted.kind == "multilabel" and seen.kind == "multiclass" and seen.gives_probabilities:
         raise BranchifyError(f"{name} ends in a softmax, which allows one tag an image. Remove that layer.")
     is_binary = outputs == 1 or (seen.gives_probabilities and seen.kind == "multilabel")

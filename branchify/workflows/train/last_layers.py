@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import format_size
-from branchify.core.batches import forward
+from branchify.core.running import answer_to
 from branchify.core.task import Task
 from branchify.data.folders import name_key
 from branchify.errors import BranchifyError
@@ -80,7 +80,7 @@ def fit_to_labels(
     targets = []
     try:
         for inputs, target in batches:
-            forward(network.eval(), inputs)
+            answer_to(network.eval(), inputs)
             targets.append(target)
     finally:
         for hook in hooks:

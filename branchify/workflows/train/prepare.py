@@ -19,6 +19,7 @@ from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import AttentionHead, LinearHead
 from branchify.nn.loss import SelfDistillationLoss
 from branchify.rewrite.options import check_options
+from branchify.workflows.preprocessing import StatedPreprocessing, choose_input_size, choose_preprocessing
 from branchify.workflows.train.balance import check_balance, class_weights, count_classes
 from branchify.workflows.train.course import (
     Course,
@@ -28,7 +29,6 @@ from branchify.workflows.train.course import (
     output_shape,
     task_for,
 )
-from branchify.workflows.train.inputs import choose_input_size, choose_preprocessing
 from branchify.workflows.train.networks import Branching, last_stage, with_classes_of
 from branchify.workflows.train.options import TrainingOptions
 from branchify.workflows.train.run_folder import RunFolder
@@ -59,7 +59,7 @@ def prepare(options: TrainingOptions, folder: RunFolder) -> Prepared:
             f"The run would replace {source.file}, which it starts from. Choose another --out."
         )
     size = options.input_size or tuple((earlier or {}).get("input_size", ()))
-    size = size or choose_input_size(source, dataset, options.pretrained)
+    size = size or choose_input_size(source.model, StatedPreprocessing(), dataset, source.is_trained)
     if size[0] not in (1, 3):
         raise BranchifyError(f"Images are read with 1 or 3 channels, and the input size has {size[0]}.")
     source = with_classes_of(dataset, source, size, options.seed)
@@ -96,7 +96,10 @@ def _plan_course(
     preprocessing = None
     if earlier is not None and folder.checkpoint_file.exists():
         preprocessing = ModelInfo.of(load(folder.checkpoint_file, source.own_layers)).preprocessing
-    preprocessing = preprocessing or choose_preprocessing(source, dataset, size, recipe.crop, options)
+    stated = StatedPreprocessing(size, options.mean, options.std, options.crop_pct)
+    preprocessing = preprocessing or choose_preprocessing(
+        source.model, stated, dataset, size, source.is_trained
+    )
     # Each of these refuses what does not suit the task.
     check_balance(recipe.balance, dataset.task, dataset.has_masks)
     check_mix(recipe.mix, dataset.task)

@@ -10,8 +10,8 @@ from rich import progress
 from rich.console import Console
 
 from branchify.core.info import ModelInfo
+from branchify.workflows.preprocessing import in_words
 from branchify.workflows.train.course import Course
-from branchify.workflows.train.inputs import in_words
 from branchify.workflows.train.source import Source
 
 _SKEWED = 10  # the largest class over the smallest
@@ -34,7 +34,7 @@ def announce(course: Course, source: Source) -> None:
     lines = [
         f"{len(dataset.classes)} {noun} ({names}); {len(course.train):,} images to train on, "
         f"{len(course.val):,} {origin}",
-        in_words(course.preprocessing, is_assumed=is_users_own and info.preprocessing is None),
+        f"Images: {in_words(course.preprocessing)}",
         f"Recipe {course.preset}: {recipe.epochs} epochs, batch {recipe.batch_size}, rate {recipe.lr:g}",
     ]
     if is_users_own:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from branchify._utils.pickling import stored
-from branchify.metrics.evaluation import Evaluation
-from branchify.metrics.paired import PairedComparison, compare
+from branchify.metrics.evaluation import Evaluation, compare
+from branchify.metrics.paired import PairedComparison
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.predictor import Predictor
 

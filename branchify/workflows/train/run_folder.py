@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -97,7 +96,7 @@ class RunFolder(RunFiles):
         if not resuming or self.read_settings().get("data") != data:
             write_atomically(self.settings_file, json.dumps(document, indent=2).encode())
         for draft in (*self.path.glob(f"{DRAFT_PREFIX}*"), *self.snapshots.glob(f"{DRAFT_PREFIX}*")):
-            shutil.rmtree(draft)
+            draft.unlink()
 
     def _require_same(self, settings: dict[str, Any]) -> None:
         preset, recipe = recorded_recipe(self.read_settings())

@@ -13,7 +13,8 @@ from branchify._utils.introspect import convs_of, private_copy, unwrap
 from branchify.core.info import ModelInfo
 from branchify.data.datasets import LabelledData
 from branchify.errors import BranchifyError
-from branchify.files.run_files import SNAPSHOTS, RunFiles, model_file_of
+from branchify.files.origins import saved_model_file
+from branchify.files.run_files import SNAPSHOTS, RunFiles
 from branchify.files.saving import load
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.predictor import Predictor
@@ -61,7 +62,7 @@ def open_source(options: TrainingOptions, dataset: LabelledData) -> Source:
 def _as_named(options: TrainingOptions, dataset: LabelledData, channels: int | None = None) -> Source:
     spec, classes = options.model, len(dataset.classes)
     if is_saved(spec):
-        file = model_file_of(spec)
+        file = saved_model_file(check_path(spec))
         model = _trainable(load(file), file)
         return Source(model, options.pretrained or _was_trained_here(model), file=file, own_layers=model)
     if not isinstance(spec, str):
@@ -81,7 +82,7 @@ def checkpoint_file(path: Path) -> Path:
             f"{path} is a folder, and not a run of branchify train. Give one checkpoint in it, or make them "
             "one with branchify stack --distil."
         )
-    return model_file_of(path)
+    return RunFiles(path).network_file() if path.is_dir() else path
 
 
 def is_saved(spec: object) -> bool:

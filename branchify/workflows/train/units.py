@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import private_copy
-from branchify.core.batches import forward
+from branchify.core.running import answer_to
 from branchify.workflows.train.last_layers import Weighted, last_layers, rows_of
 
 
@@ -53,11 +53,11 @@ def can_hold_units(model: nn.Module, size: InputSize) -> bool:
     """Whether the outputs follow the last layers' biases, with no activation in between."""
     probe, blank = private_copy(model).float().eval(), torch.zeros(2, *size)
     biases = [layer.bias for layer in last_layers(probe, size)]
-    before = forward(probe, blank)
+    before = answer_to(probe, blank).logits
     for shift, total in ((100, 100), (-200, -100)):
         for bias in biases:
             if bias is not None:
                 bias.data += shift
-        if not torch.allclose(forward(probe, blank), before + total, rtol=1e-3, atol=0.1):
+        if not torch.allclose(answer_to(probe, blank).logits, before + total, rtol=1e-3, atol=0.1):
             return False
     return True

@@ -3,6 +3,7 @@
 import torch
 from lightning.fabric import Fabric
 
+from branchify.core.running import answer_to
 from branchify.metrics.evaluation import Evaluation
 from branchify.metrics.observation import observe
 from branchify.nn.ensemble import Ensemble
@@ -22,7 +23,7 @@ def validate(fabric: Fabric, model: Ensemble, course: Course, layout: torch.memo
     for pixels, labels in course.val.batches(batches[fabric.global_rank :: processes]):
         inputs = course.preprocessing.normalise(pixels.to(fabric.device)).contiguous(memory_format=layout)
         with fabric.autocast():
-            own.append(observe(model, inputs, labels, course.task))
+            own.append(observe(answer_to(model, inputs, course.task), labels, course.task))
     shares = [own] * processes
     if processes > 1:
         torch.distributed.all_gather_object(shares, own)
