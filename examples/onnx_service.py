@@ -14,6 +14,21 @@ import onnxruntime
 from PIL import Image, ImageOps
 
 
+def is_plain(image):
+    """One opaque picture, with 8 bits a channel. Pillow calls 16-bit colours RGB too, but for their tiles."""
+    is_deep = image.mode[0] in "IF" or any(";16" in str(tile.args) for tile in image.tile)
+    has_pages = getattr(image, "n_frames", 1) > 1 and image.format != "MPO"
+    return not (is_deep or has_pages or image.has_transparency_data)
+
+
+def covering(size, image):
+    """The least size of the image's shape that covers `size`, rounded as timm rounds it."""
+    if size[0] == size[1]:
+        return tuple(int(size[0] * side / min(image.size)) for side in image.size)
+    ratio = min(image.width / size[0], image.height / size[1])
+    return round(image.width / ratio), round(image.height / ratio)
+
+
 class Service:
     def __init__(self, path):
         self.session = onnxruntime.InferenceSession(path)
@@ -30,19 +45,21 @@ class Service:
         return {"label": None, "ask_about": [self.classes[index] for index in label_set.nonzero()[0]]}
 
     def prepare(self, file):
-        """The preprocessing of training, for 8-bit images with no transparency and a centre crop."""
+        """The preprocessing of training. Images that need steps which this example lacks are refused."""
         settings = self.preprocessing
         channels, height, width = settings["input_size"]
+        crop_mode = settings.get("crop_mode", "center")
         with Image.open(file) as opened:
-            if opened.mode not in ("L", "RGB") or settings.get("crop_mode", "center") != "center":
+            if crop_mode == "border" or not is_plain(opened):
                 raise ValueError(f"{file} needs steps that this example leaves out. Use branchify.predict.")
             image = ImageOps.exif_transpose(opened).convert("L" if channels == 1 else "RGB")
 
-        # Scale the image until it covers the input with its margin, then cut out the centre.
-        covered = int(width / settings["crop_pct"]), int(height / settings["crop_pct"])
-        ratio = min(image.width / covered[0], image.height / covered[1])
-        whole = round if height != width else lambda side: int(side + 1e-6)
-        size = whole(image.width / ratio), whole(image.height / ratio)
+        # Scale the image to the input with its margin, then cut out the centre.
+        size = int(width / settings["crop_pct"]), int(height / settings["crop_pct"])
+        if crop_mode == "center":
+            size = covering(size, image)
+        if max(size[0] / width, size[1] / height) > 100:
+            raise ValueError(f"{file} is a long strip, of which the crop would keep next to nothing.")
         image = image.resize(size, Image.Resampling[settings["interpolation"].upper()])
         left, top = round((image.width - width) / 2), round((image.height - height) / 2)
         pixels = np.atleast_3d(image.crop((left, top, left + width, top + height))) / 255

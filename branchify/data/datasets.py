@@ -1,22 +1,21 @@
-"""A `--data` argument as labelled splits: class folders, a label file, masks, or a built-in set."""
+"""A `data` argument as labelled splits: class folders, a label file, masks, or a built-in set."""
 
 import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import get_args
 
 import torch
 import torchvision
 
-from branchify._utils.checks import check_choice, check_path, check_sequence
+from branchify._utils.checks import check_path
 from branchify.core.info import ModelInfo
-from branchify.core.task import TaskKind
-from branchify.data.folders import name_key
-from branchify.data.label_files.splits import open_label_file
+from branchify.data.label_files.joining import sheets_of_splits
+from branchify.data.label_files.splits import open_label_file, open_label_files
 from branchify.data.labelled import LabelledData
-from branchify.data.layouts.class_folders import Classes, scan
-from branchify.data.layouts.mask_folders import open_mask_folders
+from branchify.data.layouts.class_folders import open_class_folders
+from branchify.data.layouts.mask_folders import samples_with_masks
+from branchify.data.masks import with_masks
 from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample
 from branchify.errors import BranchifyError, summarise
@@ -33,52 +32,40 @@ def locate(data: str | os.PathLike[str]) -> str:
 def open_dataset(
     data: str | os.PathLike[str], options: LabelOptions | None = None, model: ModelInfo | None = None
 ) -> LabelledData:
-    """`model` describes a trained model. The labels are then read as it learned them."""
-    options, model = options or LabelOptions(), model or ModelInfo()
-    task, label_columns = options.task, options.label_columns
-    if task is not None:
-        check_choice("task", task, get_args(TaskKind))
-    if isinstance(label_columns, str):
-        label_columns = [label_columns]
-    columns = [str(name) for name in check_sequence("label_columns", label_columns or (), '["age"]')]
-    root = check_path(data)
-    is_built_in = locate(data) in BUILT_IN
-    if root.is_file() and not is_built_in:
-        return open_label_file(root, task, columns, model.class_names or (), model.label_columns or ())
-    if not root.is_dir() and not is_built_in:
-        raise BranchifyError(
-            f"{root} is not a folder or a file. Give a folder with a folder of images for each class, "
-            "a CSV file of labels, or cifar10, cifar100 or fashion-mnist."
-        )
-    if columns:
-        raise BranchifyError(f"Label columns belong to a CSV file, and {root} is none. Give that file.")
-    if is_built_in:
-        return _built_in(locate(data))
+    """`model` describes a trained model that is to be scored. The labels are then read as it learned them."""
+    options, model = (options or LabelOptions()).checked(), model or ModelInfo()
     try:
-        dataset = open_mask_folders(root, task) or _class_folders(root, scan(root))
+        dataset = _open(data, options, model)
     except OSError as error:
         raise BranchifyError(
             f"Cannot list {error.filename}: {error.strerror}. Check its permissions."
         ) from error
+    if options.label_columns and dataset.labels_are_in_names:
+        raise BranchifyError(f"`label_columns` belongs to a CSV file, and {data} is none. Give that file.")
+    if not dataset.has_masks and (options.masks or options.ignore_index is not None):
+        raise BranchifyError(
+            f"No masks were found in {data}. Name their folders with `images` and `masks`, or in a CSV file "
+            "call their column mask. For other labels, leave out `masks` and `ignore_index`."
+        )
     return dataset
 
 
-def _class_folders(root: Path, splits: dict[str, Classes]) -> LabelledData:
-    # The training split's spelling of a class wins.
-    ordered = sorted(splits, key=lambda split: split == "train")
-    spelling = {name_key(name): name for split in ordered for name in splits[split]}
-    return LabelledData(
-        tuple(sorted(spelling.values())),
-        {split: _samples(root, classes, spelling) for split, classes in splits.items()},
-    )
-
-
-def _samples(root: Path, classes: Classes, spelling: dict[str, str]) -> list[Sample]:
-    return [
-        Sample(path.relative_to(root).as_posix(), spelling[name_key(name)], path)
-        for name, paths in classes.items()
-        for path in paths
-    ]
+def _open(data: str | os.PathLike[str], options: LabelOptions, model: ModelInfo) -> LabelledData:
+    root = check_path(data)
+    if locate(data) in BUILT_IN:
+        return _built_in(locate(data))
+    if root.is_file():
+        return open_label_file(root, options, model)
+    if not root.is_dir():
+        raise BranchifyError(
+            f"{root} is not a folder or a file. Give a folder with a folder of images for each class, "
+            "a CSV file of labels, or cifar10, cifar100 or fashion-mnist."
+        )
+    if not options.label_columns and (splits := samples_with_masks(root, options)):
+        return with_masks(splits, root, options, model)
+    if sheets := sheets_of_splits(root, are_asked_for=bool(options.label_columns)):
+        return open_label_files(root, sheets, options, model)
+    return open_class_folders(root)
 
 
 def _built_in(name: str) -> LabelledData:

@@ -1,54 +1,71 @@
 """One range of values for all of a data set's deep images, so that brightness still tells them apart."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from branchify.data.pixels.decoding import opened
 from branchify.data.pixels.deep_pixels import PixelRange, deep_pixels
 from branchify.data.samples import Sample
+from branchify.data.threads import map_ahead, usual_threads
+from branchify.errors import BranchifyError
 
-_MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm")
-_MOST_OPENED = 2048
+_JPEG = (".jpg", ".jpeg")  # never deep, so a million photos need not be opened
 _MOST_MEASURED = 256
 _STRAY_SHARE = 0.001  # of an image's pixels, at each end
 _FEW_LEVELS = 16
 
 
+class _Levels(NamedTuple):
+    least: float
+    usual_low: float  # without stray pixels
+    median: float
+    usual_high: float
+    most: float
+
+
 def find_pixel_range(samples: Sequence[Sample]) -> PixelRange | None:
     """The values to show as black and white. None if the images have 8 bits."""
-    measured = list(islice(_extremes(samples), _MOST_MEASURED))
-    if not measured:
+    files = [s.image for s in samples if isinstance(s.image, Path) and s.image.suffix.lower() not in _JPEG]
+    # Samples come class by class, and the first few must meet them all.
+    files = [files[index] for index in np.random.default_rng(0).permutation(len(files))]
+    measured = zip(files, map_ahead(_levels, files, usual_threads()), strict=True)
+    deep = {file: levels for file, levels in measured if levels}
+    if not deep:
         return None
-    least, usual_low, usual_high, most = np.array(measured).T
+    # A few hundred settle the range, or a large set's would be that of its oddest image.
+    least, usual_low, _, usual_high, most = np.array(list(deep.values())[:_MOST_MEASURED]).T
     low, high = least.min(), most.max()
     # A few dead or saturated pixels may at most double the range at each end.
     if usual_span := usual_high.max() - usual_low.min():
         low, high = max(low, usual_low.min() - usual_span), min(high, usual_high.max() + usual_span)
-    if high == low:
-        return float(low), float(low + 1)
-    levels = np.median(most - least) / (high - low) * 255
-    if 0 < levels < _FEW_LEVELS:
-        warnings.warn(
-            f"The images' values range from {low:g} to {high:g}, and a typical one spans {levels:.0f} of the "
-            "256 levels that this range becomes. If they were saved at different scales, bring them to one.",
-            stacklevel=2,
+    medians = [levels.median for levels in deep.values()]
+    low, high = float(min(low, *medians)), float(max(high, *medians))
+    _require_one_scale(deep, high - low)
+    return low, high if high > low else low + 1
+
+
+def _require_one_scale(deep: dict[Path, _Levels], span: float) -> None:
+    """Beside a few images of 16 bits, those of 12 would be left with 16 levels."""
+    by_span = sorted(deep, key=lambda file: deep[file].most - deep[file].least)
+    typical, widest = deep[by_span[(len(deep) - 1) // 2]], deep[by_span[-1]]
+    is_crushed = 0 < typical.most - typical.least < span * _FEW_LEVELS / 255
+    if is_crushed and widest.usual_high - widest.usual_low > span / 2:
+        raise BranchifyError(
+            f"{by_span[-1]} has values from {widest.least:g} to {widest.most:g}, and a typical image from "
+            f"{typical.least:g} to {typical.most:g}, which would keep under {_FEW_LEVELS} of 256 levels. "
+            "Save them all at one scale, or with 8 bits."
         )
-    return float(low), float(high)
 
 
-def _extremes(samples: Sequence[Sample]) -> Iterator[tuple[float, float, float, float]]:
-    """Each deep image's least value, its ends without stray pixels, and its greatest value."""
-    files = [s.image for s in samples if isinstance(s.image, Path) and s.image.suffix.lower() in _MAY_BE_DEEP]
-    # Samples come class by class, and the survey must meet them all.
-    for index in np.random.default_rng(0).permutation(len(files))[:_MOST_OPENED]:
-        with opened(files[index]) as file:
-            values = deep_pixels(file)
-        if values is not None and len(values := values[np.isfinite(values)]):
-            stray = min(int(np.ceil(_STRAY_SHARE * len(values))), (len(values) - 1) // 2)
-            ranks = [0, stray, len(values) - 1 - stray, len(values) - 1]
-            least, usual_low, usual_high, most = np.partition(values, ranks)[ranks].tolist()
-            yield least, usual_low, usual_high, most
+def _levels(path: Path) -> _Levels | None:
+    with opened(path) as file:
+        values = deep_pixels(file)
+    if values is None or not len(values := values[np.isfinite(values)]):
+        return None
+    last = len(values) - 1
+    stray = min(int(np.ceil(_STRAY_SHARE * len(values))), last // 2)
+    ranks = [0, stray, last // 2, last - stray, last]
+    return _Levels(*np.partition(values, ranks)[ranks].tolist())

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from branchify.data.pixels.decoding import decode, opened
+from branchify.data.pixels.decoding import decode, opened, reading
 from branchify.data.pixels.deep_pixels import deep_pixels
 from branchify.data.samples import Sample
 from branchify.data.threads import map_ahead, usual_threads
@@ -39,7 +39,8 @@ def digest_of(image: Path | Image.Image | NDArray[Any]) -> int:
     Models store these numbers, so the way they are computed must never change.
     """
     if not isinstance(image, Path):
-        return _of_pixels(image if isinstance(image, Image.Image) else Image.fromarray(image))
+        with reading("in memory"):
+            return _of_pixels(image if isinstance(image, Image.Image) else Image.fromarray(image))
     try:
         with opened(image) as file:
             return _of_pixels(file)

@@ -3,10 +3,12 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from PIL import Image
+
+from branchify.errors import BranchifyError
 
 HEIC_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
 FIRST_SUFFIXES = frozenset(  # all that the first release read
@@ -21,12 +23,13 @@ SUFFIXES = frozenset(
     | HEIC_SUFFIXES
     | FOREIGN_SUFFIXES
 )
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 # A split's folder: train, Training, test_set, seg_test and the like.
-_SPLIT = re.compile(
-    r"(?P<prefix>.*[_ -])?"
-    r"((?P<train>train(ing)?)|(?P<test>test(ing)?)|(?P<val>val|valid|validation|eval|dev))"
-    r"([_ -]?(set|data|images))?"
-)
+_SPLIT = re.compile(rf"(?P<prefix>.*[_ -])?(?P<word>{'|'.join(SPLIT_WORDS)})([_ -]?(set|data|images))?")
 UNSPLIT = "all"
 PREDICTED_MARK = ".branchify-predicted"  # an empty file in each folder of pictures that `predict` wrote
 
@@ -38,7 +41,7 @@ def name_key(name: str) -> str:
 
 def split_named(name: str) -> str | None:
     match = _SPLIT.fullmatch(name_key(name))
-    return next((split for split in ("train", "val", "test") if match and match[split]), None)
+    return SPLIT_WORDS[match["word"]] if match else None
 
 
 def split_prefix(name: str) -> str:
@@ -47,40 +50,50 @@ def split_prefix(name: str) -> str:
     return (match and match["prefix"]) or ""
 
 
+def by_split(paths: Iterable[Path]) -> dict[str, Path]:
+    """Those of the folders or files that are named after a split."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        split = split_named(path.name if path.is_dir() else path.stem)
+        if split and (first := found.setdefault(split, path)) != path:
+            raise BranchifyError(f"{first} and {path} are both the {split} split. Rename one.")
+    return found
+
+
 def is_run(folder: Path) -> bool:
     """Whether `train` wrote this folder. Its plots are not data."""
     return (folder / "run.json").is_file() and any(folder.glob("*.safetensors"))
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _is_visible(path.name) and path.is_dir())
+    return sorted(path for path in folder.iterdir() if is_visible(path.name) and path.is_dir())
+
+
+def image_folders(folder: Path) -> list[Path]:
+    """The subfolders that hold images, at any depth."""
+    return [each for each in subfolders(folder) if any(images_in(each))]
 
 
 def images_in(
-    folder: Path,
-    suffixes: Set[str] = SUFFIXES,
-    *,
-    skip_outputs: bool = True,
-    keep_unlistable: bool = False,
-    _parents: frozenset[Path] = frozenset(),
+    folder: Path, *, keep_unlistable: bool = False, _parents: frozenset[Path] = frozenset()
 ) -> Iterator[Path]:
     """The images at any depth, in the order of their names.
 
-    Outputs are the folders that `train` and `predict` wrote.
+    The folders that `train` and `predict` wrote are passed over.
     With `keep_unlistable`, a folder that cannot be listed is given as if it were one, and fails when read.
     """
     real = folder.resolve()
     links_back = real in _parents
     try:
         is_output = is_run(folder) or (bool(_parents) and (folder / PREDICTED_MARK).exists())
-        if links_back or (skip_outputs and is_output):
+        if links_back or is_output:
             return
         with os.scandir(folder) as entries:
-            found = sorted((entry.name, entry.is_dir()) for entry in entries if _is_visible(entry.name))
+            found = sorted((entry.name, entry.is_dir()) for entry in entries if is_visible(entry.name))
     except OSError:
         if not keep_unlistable:
             raise
@@ -89,12 +102,6 @@ def images_in(
     for name, is_folder in found:
         path = folder / name
         if is_folder:
-            yield from images_in(
-                path,
-                suffixes,
-                skip_outputs=skip_outputs,
-                keep_unlistable=keep_unlistable,
-                _parents=_parents | {real},
-            )
-        elif path.suffix.lower() in suffixes:
+            yield from images_in(path, keep_unlistable=keep_unlistable, _parents=_parents | {real})
+        elif path.suffix.lower() in SUFFIXES:
             yield path

@@ -1,4 +1,4 @@
-"""Masks: which class each pixel value stands for."""
+"""Read masks, and check that their values are classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 
+from branchify.core.info import ModelInfo
 from branchify.core.task import Task
-from branchify.data.folders import name_key
-from branchify.data.label_files.spreadsheet import read_text
 from branchify.data.labelled import LabelledData
+from branchify.data.legend import learned_legend, read_legend
+from branchify.data.options import LabelOptions
 from branchify.data.pixels.decoding import opened
 from branchify.data.samples import Mask, Sample
 from branchify.errors import BranchifyError
@@ -20,6 +21,8 @@ from branchify.errors import BranchifyError
 UNLABELLED = 255
 NAMES_FILE = "classes.txt"
 _SHADES_APART = 16  # values that are meant to be told apart by eye lie at least this far apart
+_SEARCHED_FOR_BLENDS = 32  # masks
+_ONE_VALUE_A_CLASS = "Give each class one value, and resize masks with nearest-neighbour sampling."
 
 
 def read_mask(path: Path) -> NDArray[np.uint8]:
@@ -57,26 +60,31 @@ def are_shades(values: Sequence[int]) -> bool:
     return all(b - a >= _SHADES_APART for a, b in pairwise(sorted(values)))
 
 
-def with_masks(splits: dict[str, list[Sample]], folder: Path, task: str | None) -> LabelledData:
+def with_masks(
+    splits: dict[str, list[Sample]], folder: Path, options: LabelOptions, model: ModelInfo
+) -> LabelledData:
     """Checks every sample's mask, and gives them all one legend."""
-    if task == "regression":
+    if options.task == "regression":
         raise BranchifyError("Masks hold classes, so the task cannot be regression. Leave the task out.")
-    surveys = [_survey(s, s.mask.path) for samples in splits.values() for s in samples if s.mask]
-    _check_palettes(surveys)
-    legend = _legend(_class_values(surveys), folder / NAMES_FILE)
+    surveys = {s.name: _survey(s, s.mask.path) for samples in splits.values() for s in samples if s.mask}
+    ignored = getattr(model, "ignored_value", None) if options.ignore_index is None else options.ignore_index
+    legend = _legend(list(surveys.values()), folder / NAMES_FILE, ignored, model)
     classes, values = tuple(legend.values()), tuple(legend)
-    if task == "multilabel":
+    if options.task == "multilabel":
         if len(legend.keys() - {0}) != 1:
             raise BranchifyError(
                 f"A model with one output needs masks of 0 and one other value; these have {list(legend)}."
             )
         classes, values = classes[-1:], values[-1:]
-    labelled = {
-        split: [replace(sample, mask=Mask(sample.mask.path, legend)) for sample in samples if sample.mask]
-        for split, samples in splits.items()
-    }
-    pixel_task = Task("multilabel" if task == "multilabel" else "multiclass", ignore_index=UNLABELLED)
-    return LabelledData(classes, labelled, task=pixel_task, labels_are_in_names=False, mask_values=values)
+    masks = {name: Mask(survey.path, legend, survey.values) for name, survey in surveys.items()}
+    return LabelledData(
+        classes,
+        {split: [replace(s, mask=masks[s.name]) for s in samples] for split, samples in splits.items()},
+        task=Task("multilabel" if options.task == "multilabel" else "multiclass", ignore_index=UNLABELLED),
+        labels_are_in_names=False,
+        mask_values=values,
+        ignored_value=ignored,
+    )
 
 
 @dataclass(frozen=True)
@@ -114,38 +122,55 @@ def _check_palettes(surveys: list[_Survey]) -> None:
                 )
 
 
-def _class_values(surveys: list[_Survey]) -> list[int]:
-    """255 is a class among shades of grey, such as 0 and 255. Beside 0, 1, 2... it is unlabelled."""
-    values = sorted(frozenset().union(*(survey.values for survey in surveys)))
-    if values[-1] != UNLABELLED or are_shades(values):
-        return values
-    nearly_white = set(range(UNLABELLED - _SHADES_APART + 1, UNLABELLED))
+def _legend(
+    surveys: list[_Survey], names_file: Path, ignored: int | None, model: ModelInfo
+) -> dict[int, str]:
+    _check_palettes(surveys)
+    values = sorted(frozenset().union(*(survey.values for survey in surveys)) - {ignored})
+    learned = model.mask_values if model.class_names else None
+    # 255 is a class among shades of grey, such as 0 and 255. Beside 0, 1, 2... it is unlabelled.
+    if UNLABELLED in values and not are_shades(values) and UNLABELLED not in (learned or ()):
+        _check_white_is_unlabelled(surveys, values)
+        values.remove(UNLABELLED)
+    if not values:
+        raise BranchifyError(
+            f"Every pixel of the masks is {ignored}, and so unlabelled. Check `ignore_index`."
+        )
+    if learned:
+        return learned_legend(values, names_file, ignored, model)
+    if values[-1] >= _SHADES_APART and len(values) > 2 and not names_file.is_file():
+        _check_for_blends([survey for survey in surveys if not survey.colours], values)
+    return read_legend(values, names_file, ignored)
+
+
+def _check_white_is_unlabelled(surveys: list[_Survey], values: list[int]) -> None:
+    nearly_white = {value for value in values if UNLABELLED - _SHADES_APART < value < UNLABELLED}
     if blurred := next((survey for survey in surveys if survey.values & nearly_white), None):
         raise BranchifyError(
-            f"The mask {blurred.path} has shades next to white, as smoothed edges do. "
-            "Give each class one value, and resize masks with nearest-neighbour sampling."
+            f"The mask {blurred.path} has shades next to white, as smoothed edges do. {_ONE_VALUE_A_CLASS}"
         )
     with_white = [survey for survey in surveys if UNLABELLED in survey.values]
     if values == [0, 1, UNLABELLED] and not any(1 in survey.values for survey in with_white):
         with_one = next(survey for survey in surveys if 1 in survey.values)
         raise BranchifyError(
             f"{with_one.path} marks its object with 1, and {with_white[0].path} seems to with 255. "
-            "Use one value in all the masks."
+            "Use one value in all the masks, or give ignore_index=255 if that marks unlabelled pixels."
         )
-    return values[:-1]
 
 
-def _legend(values: list[int], names_file: Path) -> dict[int, str]:
-    if not names_file.is_file():
-        return {value: str(value) for value in values}
-    names = [line.strip() for line in read_text(names_file).rstrip().splitlines()]
-    if "" in names or len(set(map(name_key, names))) < len(names) or len(names) > UNLABELLED:
-        raise BranchifyError(f"{names_file} must have a different name on each line, and at most 255 lines.")
-    if values[-1] < len(names):
-        return dict(enumerate(names))
-    if len(values) == len(names):
-        return dict(zip(values, names, strict=True))
-    raise BranchifyError(
-        f"{names_file} names {len(names)} classes, and the masks have the values {values}. "
-        "Give a line to each value, starting from 0."
-    )
+def _check_for_blends(surveys: list[_Survey], values: list[int]) -> None:
+    """Averaging leaves rare shades that lie only on edges, between a darker pixel and a lighter one."""
+    richest = sorted(surveys, key=lambda survey: -len(survey.values))[:_SEARCHED_FOR_BLENDS]
+    in_all, on_edges = np.zeros((2, 256), np.int64)
+    for survey in richest:
+        pixels = read_mask(survey.path)
+        filters = ImageFilter.MinFilter(3), ImageFilter.MaxFilter(3)
+        darkest, lightest = (np.asarray(Image.fromarray(pixels).filter(each)) for each in filters)
+        in_all += np.bincount(pixels.ravel(), minlength=256)
+        on_edges += np.bincount(pixels[(darkest < pixels) & (pixels < lightest)], minlength=256)
+    blends = [v for v in values if on_edges[v] > 0.9 * in_all[v] and in_all[v] < np.sort(in_all)[-2]]
+    if 3 * len(blends) >= len(values):
+        raise BranchifyError(
+            f"Masks such as {richest[0].path} have shades such as {blends[0]} only along their edges, as "
+            f"smoothed ones do. {_ONE_VALUE_A_CLASS} If they are classes, name them all in {NAMES_FILE}."
+        )

@@ -61,6 +61,11 @@ def test_with_no_split_a_tenth_of_each_class_is_held_out(tmp_path):
         (["Cat", "cat"], "'Cat' and 'cat'"),
         (["wrapper/a", "wrapper/b"], "one class, 'wrapper'"),
         (["val/a", "val/b"], "no train folder"),
+        (["train", "val"], "train has no folder for each class"),
+        (["train/a", "train/b", "val/images"], "val has no folder for each class"),
+        (["train", "trainannot", "val", "valannot"], "images='train' and masks='trainannot'.*ignore_index"),
+        (["imagesTr", "labelsTr"], "images='imagesTr' and masks='labelsTr'"),
+        (["a/train", "a/test", "b/train", "b/test"], "a holds splits"),
         (["."], "no class folders"),
     ],
 )
@@ -121,18 +126,31 @@ def touch(root, *folders):
         ("bus", "car", "train"),
     ],
 )
-def test_a_class_may_be_named_like_a_split(classes, tmp_path):
-    touch(tmp_path, *(f"{name}/{year}" for name in classes for year in (2023, 2024)))
-    with pytest.warns(UserWarning, match="is read as a class"):
-        assert open_dataset(tmp_path).classes == classes
+def test_a_class_named_like_a_split_is_asked_about_if_it_has_subfolders(classes, tmp_path):
+    assert open_dataset(touch(tmp_path / "flat", *classes)).classes == classes
+    touch(tmp_path / "data/train", *(f"{name}/{year}" for name in classes for year in (2023, 2024)))
+    with pytest.raises(BranchifyError, match=r"may be a split, or a class.*new folder called train"):
+        open_dataset(tmp_path / "data/train")
+    assert open_dataset(tmp_path / "data").classes == classes
 
 
-@pytest.mark.filterwarnings("ignore:.*is left out")
-@pytest.mark.parametrize(
-    "folders", [("seg_train", "seg_test", "more"), ("seg_train", "seg_pred"), ("my_train", "unlabelled")]
-)
-def test_a_split_may_have_a_prefix(folders, tmp_path):
-    assert open_dataset(touch(tmp_path, *(f"{f}/{c}" for f in folders for c in "ab"))).classes == ("a", "b")
+def test_a_split_may_have_a_prefix(tmp_path):
+    touch(tmp_path, *(f"seg_{name}/{c}" for name in ("train", "test", "pred") for c in "ab"))
+    with pytest.warns(UserWarning, match="seg_pred is left out"):
+        assert list(open_dataset(tmp_path).splits) == ["test", "train"]
+
+
+@pytest.mark.parametrize("classes", [("with_mask", "without_mask"), ("bullet train", "cat", "ski mask")])
+def test_classes_may_be_about_masks(classes, tmp_path):
+    assert open_dataset(touch(tmp_path, *classes)).classes == classes
+
+
+def test_every_picture_is_found_and_none_is_left_out_unsaid(tmp_path):
+    touch(tmp_path, "a", "b")
+    for name in ("a/1.jpe", "a/2.TGA", "a/3.pnm", "a/4.jp2", "a/5.dcm", "a/notes.pdf", "a/model.h5", "x.jpg"):
+        (tmp_path / name).touch()
+    with pytest.warns(UserWarning, match=r"x\.jpg is in no class's folder"):
+        assert [s.image.stem for s in open_dataset(tmp_path).splits["all"]] == [*"0123450"]
 
 
 def test_a_run_inside_the_data_is_no_class(tmp_path):
@@ -143,8 +161,8 @@ def test_a_run_inside_the_data_is_no_class(tmp_path):
     assert open_dataset(tmp_path).classes == ("a", "b")
 
 
-def test_without_the_extra_heic_files_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("branchify.data.layouts.class_folders.can_read_heic", lambda: False)
-    (touch(tmp_path, "a", "b") / "a/photo.heic").touch()
-    with pytest.warns(UserWarning, match=r"photo\.heic, are left out.*heic extra"):
-        assert len(open_dataset(tmp_path).splits["all"]) == 2
+def test_without_the_extra_a_heic_file_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("branchify.data.pixels.decoding.can_read_heic", lambda: False)
+    (make_folder(tmp_path / "data", images=2) / "red/photo.heic").touch()
+    with pytest.raises(BranchifyError, match=r"photo\.heic needs the heic extra"):
+        train(tmp_path / "data", tmp_path / "run")

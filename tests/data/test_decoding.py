@@ -1,19 +1,18 @@
 """Image files of every depth and colour mode."""
 
-import struct
-import zlib
-
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from branchify import BranchifyError
 from branchify.data.datasets import Sample
 from branchify.data.depth import find_pixel_range
 from branchify.data.pixels.decoding import decode
+from tests.data.support import write_48_bit_png
 
 LEVELS = np.arange(256).reshape(16, 16)
+COLOURS = np.stack([LEVELS, LEVELS.T, 255 - LEVELS], -1)
 SIGNED = {"tiffinfo": {339: 2}}
 
 
@@ -82,17 +81,59 @@ def test_without_a_range_the_whole_one_is_used(name, low, options, tmp_path):
 
 
 def test_twelve_bit_colour_keeps_every_level(tmp_path):
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+    sample = Sample("", "", write_48_bit_png(tmp_path / "a.png", COLOURS * 16))
+    pixel_range = find_pixel_range([sample])
+    assert np.array_equal(open_image(sample, 3, pixel_range), COLOURS)
+    with Image.open(sample.image) as image:
+        image.load()
+        assert np.array_equal(decode(image, 3, pixel_range), COLOURS)
 
-    colours = np.stack([LEVELS, LEVELS.T, 255 - LEVELS], -1)
-    rows = b"".join(b"\0" + row.tobytes() for row in (colours * 16).astype(">u2"))
-    header = chunk(b"IHDR", struct.pack(">2I5B", 16, 16, 16, 2, 0, 0, 0))
-    (tmp_path / "a.png").write_bytes(
-        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    )
-    sample = Sample("", "", tmp_path / "a.png")
-    assert np.array_equal(open_image(sample, 3, find_pixel_range([sample])), colours)
+
+def test_twelve_bit_colour_that_pillow_cut_short_is_refused(tmp_path):
+    with Image.open(write_48_bit_png(tmp_path / "a.png", COLOURS * 16)) as image:
+        cropped = image.crop((0, 0, 8, 8))
+        image.thumbnail((8, 8))
+        for changed in (cropped, image):
+            with pytest.raises(BranchifyError, match=r"to 8 bits.*path of its file"):
+                decode(changed, 3, (0, 4080))
+
+
+def test_a_tiff_in_which_zero_is_white_is_shown_as_such(tmp_path):
+    sample = saved(tmp_path / "a.tif", (65535 - 257 * LEVELS).astype("<u2"), tiffinfo={262: 0})
+    assert np.array_equal(open_image(sample, 1), LEVELS)
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])
+def test_a_file_of_several_pages_is_refused(suffix, tmp_path):
+    first, *others = (Image.new("L", (4, 4), level) for level in (0, 100, 200))
+    first.save(file := tmp_path / f"a.{suffix}", save_all=True, append_images=others)
+    with pytest.raises(BranchifyError, match="has 3 pages"):
+        decode(file, 1)
+
+
+def test_a_photo_with_a_second_view_or_a_preview_is_one_image(tmp_path):
+    first, preview = Image.new("L", (4, 4), 200), Image.new("L", (2, 2))
+    first.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[preview])
+    with TiffImagePlugin.AppendingTiffWriter(tmp_path / "a.tif", new=True) as tiff:
+        for is_preview, image in enumerate((first, preview)):
+            image.save(tiff, "TIFF", tiffinfo={254: is_preview})
+            tiff.newFrame()
+    for name in ("a.jpg", "a.tif"):
+        assert np.array_equal(decode(tmp_path / name, 1), first)
+
+
+def test_no_training_image_lies_outside_the_range(tmp_path, monkeypatch):
+    monkeypatch.setattr("branchify.data.depth._MOST_MEASURED", 1)
+    samples = [saved(tmp_path / f"{low}.png", (LEVELS + low).astype("<u2")) for low in (0, 1000, 2000)]
+    pixel_range = find_pixel_range(samples)
+    dark, middle, light = (np.median(open_image(sample, 1, pixel_range)) for sample in samples)
+    assert dark < 20 < middle < 235 < light
+
+
+def test_images_saved_at_two_scales_are_refused(tmp_path):
+    samples = [saved(tmp_path / f"{step}.png", (LEVELS * step).astype("<u2")) for step in (15, 16, 257)]
+    with pytest.raises(BranchifyError, match=r"257\.png has values from 0 to 65535.*one scale"):
+        find_pixel_range(samples)
 
 
 def test_one_range_serves_all_images_whatever_a_hot_pixel_says(tmp_path):
@@ -103,10 +144,19 @@ def test_one_range_serves_all_images_whatever_a_hot_pixel_says(tmp_path):
     assert find_pixel_range([saved(tmp_path / "plain.png", LEVELS.astype("u1"))]) is None
 
 
-@pytest.mark.parametrize(("pixel_range", "message"), [(None, "contrast"), ((0, 1000), "outside the range")])
-def test_an_image_at_another_scale_than_the_models_is_noticed(pixel_range, message, tmp_path):
-    with pytest.warns(UserWarning, match=message):
-        open_image(saved(tmp_path / "a.png", (16 * LEVELS).astype("<u2")), 1, pixel_range)
+@pytest.mark.parametrize(
+    ("values", "pixel_range", "message"),
+    [
+        (16 * LEVELS, None, "only 0 to 4080 of its 16 bits"),
+        (64 * LEVELS, None, "only 0 to 16320"),
+        (0 * LEVELS + 3800, None, "only 3800 to 3800"),
+        (16 * LEVELS, (0, 1000), "outside the range"),
+        (LEVELS, (1000, 2000), "outside the range"),
+    ],
+)
+def test_an_image_at_another_scale_than_the_models_is_refused(values, pixel_range, message, tmp_path):
+    with pytest.raises(BranchifyError, match=rf"a\.png .*{message}"):
+        open_image(saved(tmp_path / "a.png", values.astype("<u2")), 1, pixel_range)
 
 
 def test_heic_photos_are_read(tmp_path):

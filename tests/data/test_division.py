@@ -59,14 +59,14 @@ def test_a_run_that_knew_fewer_suffixes_keeps_its_division(suffix, tmp_path):
 
 
 def test_a_copy_in_another_group_is_not_validated_on(twice):
-    rows = [
-        f"{f.parent.name}/{f.name},{f.parent.name},{i % 20}" for i, f in enumerate(sorted(twice.glob("*/*")))
-    ]
-    rows = [row for row in rows if "copy" not in row or "red" in row]
+    """Each patient has one image, of which another patient most often has a copy."""
+    make_folder(twice / "more", images=10, seed=1)
+    files = sorted(file.relative_to(twice) for file in twice.rglob("*.*"))
+    rows = [f"{file},{file.parent.name},{patient}" for patient, file in enumerate(files)]
     (twice / "labels.csv").write_text("\n".join(["image,label,patient", *rows]))
-    splits = open_dataset(twice / "labels.csv").for_training().splits
-    assert pixels(splits["train"]).isdisjoint(pixels(splits["val"]))
-    assert {s.group for s in splits["train"]}.isdisjoint(s.group for s in splits["val"])
+    dataset = open_dataset(twice / "labels.csv").for_training()
+    assert pixels(dataset.splits["train"]).isdisjoint(pixels(dataset.splits["val"]))
+    assert dataset.left_out["val"] + len(dataset.splits["val"]) == 15
 
 
 @pytest.mark.parametrize(("split", "needs_val"), [("val", False), ("test", False), ("test", True)])

@@ -11,6 +11,7 @@ from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
 from branchify.data.options import LabelOptions
+from branchify.data.sources import Sources
 
 GREY = Preprocessing((1, 2, 2), (0,), (1,))
 
@@ -110,8 +111,11 @@ def test_spellings_of_one_class_are_joined(read):
 
 def test_a_slip_is_pointed_out_and_does_not_change_the_task(read):
     rows = "".join(f"{row}.png,{'cat' if row % 2 else 'dog'}\n" for row in range(12))
-    with pytest.warns(UserWarning, match=r"'cta;' \(row 14\) is in one row only"):
+    with pytest.warns(UserWarning, match=r"row 14.*'cta;' is in one row only"):
         assert read(f"image,label\n{rows}a.png,cta;").task.kind == "multiclass"
+    with pytest.raises(BranchifyError, match=r"row 14.*Did you mean cat.*task='multiclass'"):
+        read(f"image,label\n{rows}a.png,cats")
+    assert read(f"image,label\n{rows}a.png,cats", task="multiclass").classes == ("cat", "cats", "dog")
 
 
 def test_class_names_may_hold_commas_and_spaces(read):
@@ -137,7 +141,7 @@ def test_a_trained_models_classes_show_its_columns(read):
         ("image,label\na.png,cat\nb.png,", "row 3.*empty"),
         ("image,label\na.png,cat\nb.png,#N/A", "row 3.*missing value"),
         ('image,label\na.png,"cat\nb.png,dog\nc.png,dog', "row 2.*quote"),
-        ("image,age\na.png,31\nb.png,40", "classes or amounts.*--task"),
+        ("image,age\na.png,31\nb.png,40", "classes or amounts.*task="),
         ("image,age\na.png,3.5\nb.png,4\nc.png,four", "row 4.*'four' is not a plain number"),
         ("image,age\na.png,3,5\nb.png,4", "row 2, has 3 cells"),
         ("image;age\na.png;3,5\nb.png;4,5\nc.png;5.5", "row 4.*decimals"),
@@ -145,7 +149,15 @@ def test_a_trained_models_classes_show_its_columns(read):
         ("image,cover\na.png,12%\nb.png,40%", "Remove the units"),
         ("image,label\na.png,hot dog\nb.png,hot\nc.png,dog", "row 2.*one class or several tags"),
         ("image,sea,sky\na.png,1,1\nb.png,0,\nc.png,0,0", "row 3, column 'sky': expected 0 or 1"),
-        ("image,coat,eyes\na.png,red,blue", "coat, eyes.*--label-column"),
+        ("image,coat,eyes\na.png,red,blue", "coat, eyes.*label_columns"),
+        ("image,label,checked\na.png,cat,dog\nb.png,dog,", "'label' and 'checked' both hold the classes"),
+        ("image,label,new_label\na.png,0,1\nb.png,1,1", "'label' and 'new_label' both hold"),
+        ("image,Target\na.png,3\nb.png,12 3\nc.png,12", "row 3.*numbered tags.*multilabel"),
+        ('image,label\na.png,3\nb.png,"7,3"\nc.png,7', "row 3.*numbered tags"),
+        ("image,label,is_train\na.png,cat,1\nb.png,dog,0", "'is_train' may mark a split"),
+        ("image,sea,sky,test\na.png,1,1,0\nb.png,0,1,1", "'test' may mark a split"),
+        ("image,label,is_valid\na.png,cat,1\nb.png,dog,1\nc.png,dog,0", "'is_valid' may mark a split"),
+        ("image,label,group,patient\na.png,x,1,1\nb.png,z,1,2\nc.png,z,2,2", "group and patient group"),
         ("image,label,split\na.png,cat,train\nb.png,dog,later", "row 3.*train, val or test"),
         (
             "image,label,split,patient\na.png,x,train,7\nb.png,z,val,7",
@@ -194,3 +206,77 @@ def test_the_only_patient_with_a_class_is_trained_on(read):
 def test_excels_unicode_text_keeps_its_accents(read):
     dataset = read("image\tlabel\r\na.png\tcafé\r\nb.png\tGröße\r\n".encode("utf-16"))
     assert dataset.classes == ("Größe", "café") and targets(dataset) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("title", "cells"), [("is_valid", ("False", "False", "True")), ("Usage", ("Training", "Training", "Dev"))]
+)
+def test_other_columns_that_mark_the_validation_rows_are_followed(read, title, cells):
+    dataset = read("image,label,{}\na.png,cat,{}\nb.png,dog,{}\nc.png,cat,{}".format(title, *cells))
+    assert [sample.image.stem for sample in dataset.splits["val"]] == ["c"]
+
+
+def test_columns_that_only_resemble_others_are_left_alone(read):
+    assert read("image,bus,car,train\na.png,1,1,0\nb.png,0,0,1").classes == ("bus", "car", "train")
+    assert targets(read("image,label,sex\na.png,0,1\nb.png,1,0")) == [0, 1]
+    assert targets(read("image,label,checked\na.png,cat,Cat\nb.png,dog,")) == [0, 1]
+
+
+def test_the_widest_groups_are_kept_whole(read):
+    dataset = read("image,label,group,patient\na.png,x,1,p\nb.png,z,2,p\nc.png,z,3,q")
+    assert [sample.group for sample in dataset.splits["all"]] == ["p", "p", "q"]
+
+
+def test_numbered_tags(read):
+    dataset = read("image,Target\na.png,3\nb.png,12 3\nc.png,12", task="multilabel")
+    assert (dataset.classes, targets(dataset)) == (("3", "12"), [[1, 0], [1, 1], [0, 1]])
+
+
+@pytest.mark.parametrize("text", ["a\nb\nc\n", "ImageId\na\nb\nc", "a.png\r\nb.png\r\nc.png"])
+def test_a_list_of_names_loses_no_line(text, folder):
+    (folder / "list.txt").write_text(text)
+    assert [source.image.stem for source in Sources([folder / "list.txt"])] == [*"abc"]
+
+
+def export(root, sheet, **texts):
+    for split, text in texts.items():
+        (root / split).mkdir()
+        for name in "ab":
+            (root / split / f"{name}.png").touch()
+        if text:
+            (root / sheet.format(split)).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize("sheet", ["{}/_classes.csv", "{}.csv"])
+def test_each_split_may_have_its_own_file(sheet, tmp_path):
+    train, valid = "filename, bolt, nut\na.png, 1, 0\nb.png, 0, 1", "nut;bolt;FileName\n1;0;a.png\n1;0;b.png"
+    with pytest.warns(UserWarning, match="test rows .* no labels"):
+        dataset = open_dataset(export(tmp_path, sheet, train=train, valid=valid, test="filename\na.png"))
+    assert dataset.classes == ("bolt", "nut")
+    assert {split: [(s.name, s.class_name) for s in own] for split, own in dataset.splits.items()} == {
+        "train": [("train/a.png", "bolt"), ("train/b.png", "nut")],
+        "val": [("valid/a.png", "nut"), ("valid/b.png", "nut")],
+    }
+
+
+@pytest.mark.parametrize(
+    ("val", "message"),
+    [
+        ("image,label,patient\na.png,x,3\nb.png,,4", r"val/labels\.csv, row 3.*empty"),
+        ("image,label,patient\na.png,x,2", r"val/labels\.csv, row 2.*train in row 3 of .*train/labels"),
+        ("image,label\na.png,x", r"has the column 'patient', and .*val/labels\.csv has not"),
+        ("", "val has no CSV file"),
+    ],
+)
+def test_a_fault_in_one_splits_file_names_that_file(val, message, tmp_path):
+    with pytest.raises(BranchifyError, match=message):
+        open_dataset(export(tmp_path, "{}/labels.csv", train="image,label,patient\na,x,1\nb,z,2", val=val))
+
+
+def test_the_folder_of_the_listed_images_can_be_named(tmp_path):
+    (export(tmp_path, "", large="", small="") / "labels.csv").write_text("image,label\na,x\nb,z")
+    with pytest.raises(BranchifyError, match="Name the folder with `images`"):
+        open_dataset(tmp_path / "labels.csv")
+    samples = open_dataset(tmp_path / "labels.csv", LabelOptions(images="small")).splits["all"]
+    assert [sample.name for sample in samples] == ["small/a.png", "small/b.png"]

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from branchify import BranchifyError
+from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
@@ -119,3 +120,94 @@ def test_a_fault_is_named(file, values, palette, message, tmp_path):
     write(pairs(tmp_path, BANDS.clip(0, 1), palette=PALETTE) / file, values, palette)
     with pytest.raises(BranchifyError, match=message):
         open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("{}", "{}annot"), ("img/{}", "ann/{}"), ("{}/rgb", "{}/gt")])
+def test_named_folders_bring_their_other_splits(names, tmp_path):
+    for split in ("train", "val", "Test"):
+        pairs(tmp_path, [[0, 1, 11, 2]] * 2, *(name.format(split) for name in names))
+    images, masks = (name.format("train") for name in names)
+    dataset = open_dataset(tmp_path, LabelOptions(images=images, masks=masks, ignore_index=11))
+    assert (list(dataset.splits), dataset.classes) == (["train", "val", "test"], ("0", "1", "2"))
+    assert dataset.splits["val"][0].mask.path == tmp_path / names[1].format("val") / "a.png"
+    assert (first_batch(dataset)[1].tolist(), dataset.ignored_value) == ([[0, 1, 255, 2]] * 2, 11)
+
+
+@pytest.mark.parametrize(
+    ("text", "row", "ignored", "expected"),
+    [
+        ("sky\nsea\nvoid", [0, 1, 2, 2], 2, [0, 1, 255, 255]),
+        ("void\nsky\nsea", [0, 1, 2, 2], 0, [255, 0, 1, 1]),
+        ("sky\nsea", [0, 1, 2, 2], 0, [255, 0, 1, 1]),
+        ("7: sea\n1: sky\n", [1, 1, 7, 255], None, [0, 0, 1, 255]),
+    ],
+)
+def test_names_fall_on_their_values(text, row, ignored, expected, tmp_path):
+    (pairs(tmp_path, [row] * 2) / "classes.txt").write_text(text)
+    dataset = open_dataset(tmp_path, LabelOptions(ignore_index=ignored))
+    assert (dataset.classes, first_batch(dataset)[1][0].tolist()) == (("sky", "sea"), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"images": "photos"}, "photos is no folder of pictures.*images, masks"),
+        ({"images": "masks"}, "both name"),
+        ({"ignore_index": -100}, "from 0 to 255"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message, tmp_path):
+    with pytest.raises(BranchifyError, match=message):
+        open_dataset(pairs(tmp_path, BANDS), LabelOptions(**options))
+
+
+def test_mask_options_are_refused_for_class_folders(data):
+    with pytest.raises(BranchifyError, match="No masks were found"):
+        open_dataset(data, LabelOptions(ignore_index=0))
+
+
+TRAINED = ModelInfo(class_names=("ground", "leaf", "stem"), mask_values=(1, 2, 3))
+
+
+@pytest.mark.parametrize("names", [None, "ground\nleaf\nstem\n"])
+def test_values_keep_the_classes_that_a_model_learned(names, tmp_path):
+    pairs(tmp_path, [[1, 1, 2, 255]] * 2)
+    if names:
+        (tmp_path / "classes.txt").write_text(names)
+    dataset = open_dataset(tmp_path, model=TRAINED)
+    assert (dataset.classes, first_batch(dataset)[1][0].tolist()) == (TRAINED.class_names, [0, 0, 1, 255])
+
+
+@pytest.mark.parametrize(
+    ("row", "names", "message"),
+    [
+        ([0, 1, 2, 2], "ground\nleaf\nstem", r"the value 0, and the model learned from masks of \[1, 2, 3\]"),
+        ([1, 255, 1, 1], "ground\nleaf\nstem", "the value 255"),
+        ([1, 2, 3, 3], "leaf\nground\nstem", "calls the value 1 'leaf'"),
+    ],
+)
+def test_masks_numbered_otherwise_than_the_models_are_refused(row, names, message, tmp_path):
+    (pairs(tmp_path, [row] * 2) / "classes.txt").write_text(names)
+    with pytest.raises(BranchifyError, match=message):
+        open_dataset(tmp_path, model=TRAINED)
+
+
+@pytest.mark.parametrize("shades", [(0, 255), (0, 100), (0, 128, 255)])
+@pytest.mark.parametrize("sampling", ["NEAREST", "BOX", "BILINEAR"])
+def test_masks_that_were_averaged_are_refused(shades, sampling, tmp_path):
+    distance = np.hypot(*np.mgrid[-32:32, -32:32])
+    rings = Image.fromarray(np.uint8(shades)[(distance < 25) * 1 + (distance < 12) * (len(shades) - 2)])
+    write(tmp_path / "masks/a.png", rings.resize((32, 32), Image.Resampling[sampling]))
+    write(tmp_path / "images/a.png", np.zeros((32, 32)))
+    if sampling == "NEAREST":
+        assert open_dataset(tmp_path).mask_values == shades
+    else:
+        with pytest.raises(BranchifyError, match=r"smoothed.*nearest"):
+            open_dataset(tmp_path)
+
+
+def test_a_value_that_only_val_has_is_refused(tmp_path):
+    pairs(tmp_path / "train", BANDS.clip(0, 1))
+    pairs(tmp_path / "val", BANDS)
+    with pytest.raises(BranchifyError, match=r"No training image has the class '2' of val/images/a"):
+        open_dataset(tmp_path).for_training()

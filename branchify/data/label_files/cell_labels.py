@@ -21,7 +21,7 @@ _YES = {"1", "true", "yes", "y", "x"}
 _NO = {"0", "false", "no", "n"}
 _NO_VALUE = re.compile(r"|na|n/a|nan|null|-|\?|#(n/a|[a-z/0]+[!?])")
 _WITH_UNIT = re.compile(r"[-+(]?[$€£¥]? ?-?\d[\d., ]*\D{0,4}")
-_SAY_WHICH = "Say which with --task (task= in Python)"
+_NUMBERED_TAGS = re.compile(r"\d+(\s*[\s,;|]\s*\d+)+")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,9 @@ def read_labels(columns: Sequence[Column], task: str | None) -> Labels:
         return Labels("multilabel", classes, [{"tags": row} for row in names])
     for index, row in enumerate(names):
         if len(row) != 1:
-            raise columns[0].fault(index, f"this row marks {len(row)} classes. Mark one, or use multilabel.")
+            raise columns[0].fault(
+                index, f"this row marks {len(row)} classes. Mark one, or give task='multilabel'."
+            )
     return Labels("multiclass", classes, [{"class_name": row[0]} for row in names])
 
 
@@ -74,18 +76,28 @@ def _kind_of_one(column: Column) -> TaskKind:
     if holds_ticks(column):
         return "multiclass"
     cells = set(column.cells) - {""}
-    if holds_numbers(column):
+    # Under a title such as label, 3,7 is as likely two tags as a decimal.
+    may_be_tags = column.key in CLASS_TITLES | {"labels"} and column.separator != ";"
+    for index, cell in enumerate(column.cells):
+        is_a_list = re.search(r"[\s,]", cell) and _NUMBERED_TAGS.fullmatch(cell)
+        if is_a_list and (may_be_tags or not is_number(cell)):
+            raise column.fault(
+                index,
+                f"{cell!r} may be several numbered tags. If so, give task='multilabel'. "
+                "Else correct it, or give the `task` that it is.",
+            )
+    if holds_numbers(column) and not any(_NUMBERED_TAGS.fullmatch(c) for c in cells if not is_number(c)):
         if any(re.search(r"[.,]\d*[1-9]", cell) for cell in cells):
             return "regression"
         if column.key not in CLASS_TITLES:
             raise BranchifyError(
                 f"{column.file}: the whole numbers in the column {column.title!r} may be classes or amounts. "
-                f"{_SAY_WHICH}: multiclass or regression."
+                "Give task='multiclass' or task='regression'."
             )
     elif column.key not in CLASS_TITLES and all(map(_WITH_UNIT.fullmatch, cells)):
         raise BranchifyError(
             f"{column.file}: the column {column.title!r} has values such as {min(cells)!r}. Remove the units "
-            "if they are amounts. If they are classes, pass --task multiclass (task= in Python)."
+            "if they are amounts. If they are classes, give task='multiclass'."
         )
     return "multilabel" if _lists_tags(column) else "multiclass"
 
@@ -114,7 +126,8 @@ def _lists_tags(column: Column) -> bool:
             if column.key == "labels":
                 return True
             raise column.fault(
-                index, f"{cell!r} may be one class or several tags. {_SAY_WHICH}: multiclass or multilabel."
+                index,
+                f"{cell!r} may be one class or several tags. Give task='multiclass' or task='multilabel'.",
             )
     return False
 
@@ -126,21 +139,20 @@ def _kind_of_several(columns: Sequence[Column]) -> TaskKind:
     if all(number.is_integer() for number in numbers):
         raise BranchifyError(
             f"{columns[0].file}: the columns {', '.join(column.title for column in columns)} hold whole "
-            "numbers. Pass --task regression if all are amounts to predict, or choose with --label-column "
-            "(task= and label_columns= in Python)."
+            "numbers. Give task='regression' if all are amounts to predict, or choose with `label_columns`."
         )
     return "regression"
 
 
 def _ticked(columns: Sequence[Column]) -> list[tuple[str, ...]]:
-    ticks = [_ticks(column) for column in columns]
+    ticks = [read_ticks(column) for column in columns]
     return [
         tuple(column.title for column, is_ticked in zip(columns, row, strict=True) if is_ticked)
         for row in zip(*ticks, strict=True)
     ]
 
 
-def _ticks(column: Column) -> list[bool]:
+def read_ticks(column: Column) -> list[bool]:
     cells = [typed_key(cell) for cell in column.cells]
     # Where others say no, an empty cell may mean that nobody looked.
     allowed = _YES | _NO if _NO.intersection(cells) else _YES | {""}

@@ -5,17 +5,24 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from branchify.data.folders import SUFFIXES, name_key, subfolders
+from branchify.data.folders import SUFFIXES, name_key, split_named, subfolders
 from branchify.data.label_files.spreadsheet import Column
 from branchify.errors import BranchifyError
 
 _ROWS_SURVEYED = 64
 
 
-def find_files(column: Column, usual_folder: str) -> list[Path]:
-    """All are sought from one folder: the CSV file's own, one inside it, or the one around it."""
+def find_files(column: Column, usual_folder: str, given: Path | None = None) -> list[Path]:
+    """A sheet's files are sought from one folder: the given one, its own, one inside, or the one around."""
+    sheets = defaultdict(list)
+    for index, row in enumerate(column.rows):
+        sheets[row.file].append(index)
+    return [file for rows in sheets.values() for file in _of_sheet(column.only(rows), usual_folder, given)]
+
+
+def _of_sheet(column: Column, usual_folder: str, given: Path | None) -> list[Path]:
     finder = _Finder()
-    base = _base_folder(column, usual_folder, finder)
+    base = given or _base_folder(column, usual_folder, finder)
     matches = [finder.find(base, cell) for cell in column.cells]
     for index, (cell, found) in enumerate(zip(column.cells, matches, strict=True)):
         if not cell:
@@ -33,9 +40,10 @@ def check_unique(column: Column, files: list[Path]) -> None:
     first_indices: dict[str, int] = {}
     for index, file in enumerate(files):
         if (first := first_indices.setdefault(os.path.normpath(file), index)) != index:
+            earlier = column.rows[first].seen_from(column.rows[index])
             raise column.fault(
                 index,
-                f"{column.cells[index]!r} is a duplicate of row {column.rows[first]}. "
+                f"{column.cells[index]!r} is a duplicate of {earlier}. "
                 "Keep one row for each image; several tags go in one cell, as in cat;dog.",
             )
 
@@ -91,12 +99,13 @@ def _base_folder(column: Column, usual_folder: str, finder: _Finder) -> Path:
     # The usual folder wins even with a file missing, since the others may hold masks or thumbnails.
     for name in (name_key(column.file.stem), usual_folder):
         for folder in inner:
-            if name_key(folder.name) == name and 2 * counts[folder] > most:
+            is_its_split = split_named(name) and split_named(name) == split_named(folder.name)
+            if (name_key(folder.name) == name or is_its_split) and 2 * counts[folder] > most:
                 return folder
     best = [folder for folder, count in counts.items() if count == most]
     if len(best) > 1:
         raise BranchifyError(
             f"The files in the column {column.title!r} of {column.file} are in both {best[0]} and {best[1]}. "
-            "Put the folder in front of each name."
+            f"Name the folder with `{usual_folder}`."
         )
     return best[0]

@@ -8,38 +8,53 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from branchify.core.info import ModelInfo
 from branchify.core.task import Task
 from branchify.data.folders import UNSPLIT, split_named
 from branchify.data.label_files.cell_labels import Labels, read_labels, require_values, typed_key
 from branchify.data.label_files.column_roles import Roles, assign_roles
+from branchify.data.label_files.joining import joined_columns
 from branchify.data.label_files.listed_files import check_unique, find_files
 from branchify.data.label_files.spreadsheet import Column, names_an_image, read_columns
 from branchify.data.labelled import LabelledData
 from branchify.data.masks import with_masks
+from branchify.data.options import LabelOptions
 from branchify.data.samples import Mask, Sample
-from branchify.errors import BranchifyError
+from branchify.errors import BranchifyError, did_you_mean
 
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _USUAL_ROWS = 5  # where labels have this many, one with a single row stands out
+_MOST_COMPARED = 100
 
 
-def open_label_file(
-    path: Path, task: str | None, label_columns: Sequence[str], classes: Sequence[str], learned: Sequence[str]
-) -> LabelledData:
+def open_label_file(path: Path, options: LabelOptions, model: ModelInfo) -> LabelledData:
     if path.suffix.lower() in _WORKBOOKS:
         raise BranchifyError(f'{path} is a workbook. Save its sheet as "CSV UTF-8", and give that file.')
     if names_an_image(path.name):
         raise BranchifyError(f"{path} is one image. Give a folder of labelled images, or a CSV file.")
-    roles = _without_unlabelled_test_rows(assign_roles(read_columns(path), label_columns, classes, learned))
+    return _labelled(read_columns(path), path.parent, options, model)
+
+
+def open_label_files(
+    root: Path, sheets: dict[str, Path], options: LabelOptions, model: ModelInfo
+) -> LabelledData:
+    return _labelled(joined_columns(sheets), root, options, model)
+
+
+def _labelled(columns: list[Column], root: Path, options: LabelOptions, model: ModelInfo) -> LabelledData:
+    asked = options.label_columns or ()
+    roles = assign_roles(columns, asked, model.class_names or (), model.label_columns or ())
+    roles = _without_unlabelled_test_rows(roles)
     # First, so that a row of totals or units is called no image, and not an image without a label.
-    files = find_files(roles.image, "images")
+    files = find_files(roles.image, "images", root / options.images if options.images else None)
     if roles.are_masks:
-        masks = [{"mask": Mask(file, {})} for file in find_files(roles.labels[0], "masks")]
-        return with_masks(_splits(roles, files, masks), path.parent, task)
-    labels = read_labels(roles.labels, task)
-    splits = _splits(roles, files, labels.fields)
-    if not classes:
-        _warn_of_slips(labels, roles.labels[0])
+        masks = find_files(roles.labels[0], "masks", root / options.masks if options.masks else None)
+        splits = _splits(roles, root, files, [{"mask": Mask(file, {})} for file in masks])
+        return with_masks(splits, root, options, model)
+    labels = read_labels(roles.labels, options.task)
+    splits = _splits(roles, root, files, labels.fields)
+    if not model.class_names and not options.task and len(roles.labels) == 1:
+        _check_for_slips(labels, roles.labels[0])
     titles = tuple(column.title for column in roles.labels)
     return LabelledData(
         labels.classes, splits, task=Task(labels.kind), labels_are_in_names=False, label_columns=titles
@@ -54,29 +69,36 @@ def _without_unlabelled_test_rows(roles: Roles) -> Roles:
     test_labels = [cell for c in roles.labels for cell, test in zip(c.cells, is_test, strict=True) if test]
     if not test_labels or any(test_labels) or all(is_test):
         return roles
-    warnings.warn(f"The test rows of {roles.split.file} are left out: they have no labels.", stacklevel=4)
+    warnings.warn(
+        f"The test rows of {roles.split.rows[is_test.index(True)].file} are left out: they have no labels.",
+        stacklevel=4,
+    )
     kept = [index for index, test in enumerate(is_test) if not test]
     labels, group = [column.only(kept) for column in roles.labels], roles.group and roles.group.only(kept)
     return Roles(roles.image.only(kept), labels, roles.are_masks, roles.split.only(kept), group)
 
 
-def _warn_of_slips(labels: Labels, column: Column) -> None:
+def _check_for_slips(labels: Labels, column: Column) -> None:
     """A mistyped name would become a class of its own."""
     names = [row.get("tags") or [row.get("class_name")] for row in labels.fields]
     counts = Counter(name for row in names for name in row if name)
-    lone = [name for name, count in counts.items() if count == 1]
-    if lone and median(counts[name] for row in names for name in row if name) >= _USUAL_ROWS:
-        row_number = next(number for number, row in zip(column.rows, names, strict=True) if lone[0] in row)
-        others = f", as are {len(lone) - 1:,} more labels" if lone[1:] else ""
-        warnings.warn(
-            f"{column.file}: {lone[0]!r} (row {row_number}) is in one row only{others}. "
-            "Correct it if it is mistyped.",
-            stacklevel=4,
-        )
+    if not counts or median(counts[name] for row in names for name in row if name) < _USUAL_ROWS:
+        return
+    lone = [(index, name) for index, row in enumerate(names) for name in row if name and counts[name] == 1]
+    common = [name for name, count in counts.items() if count >= _USUAL_ROWS and not name.isdigit()]
+    for index, name in lone[:_MOST_COMPARED]:
+        if hint := did_you_mean(name, common):
+            advice = f"Correct it, or give task={labels.kind!r} to learn the labels as they are."
+            raise column.fault(index, f"no other row has {name!r}.{hint} {advice}")
+    if lone:
+        (index, name), more = lone[0], f", as are {len(lone) - 1:,} more labels" if lone[1:] else ""
+        warnings.warn(str(column.fault(index, f"{name!r} is in one row only{more}.")), stacklevel=4)
 
 
-def _splits(roles: Roles, files: list[Path], labels: Sequence[dict[str, Any]]) -> dict[str, list[Sample]]:
-    names = [Path(os.path.relpath(file, roles.image.file.parent)).as_posix() for file in files]
+def _splits(
+    roles: Roles, root: Path, files: list[Path], labels: Sequence[dict[str, Any]]
+) -> dict[str, list[Sample]]:
+    names = [Path(os.path.relpath(file, root)).as_posix() for file in files]
     check_unique(roles.image, files)
     sides = [UNSPLIT] * len(files) if roles.split is None else _sides(roles.split)
     groups = [None] * len(files) if roles.group is None else _groups(roles.group, sides)
@@ -108,7 +130,8 @@ def _groups(column: Column, sides: list[str]) -> Sequence[str | None]:
         if sides[first] != sides[index]:
             raise column.fault(
                 index,
-                f"{column.cells[index]!r} is in {sides[index]} here, and in {sides[first]} in row "
-                f"{column.rows[first]}. Keep each group in one split, or rename the column to ignore it.",
+                f"{column.cells[index]!r} is in {sides[index]} here, and in {sides[first]} in "
+                f"{column.rows[first].seen_from(column.rows[index])}. "
+                "Keep each group in one split, or rename the column to ignore it.",
             )
     return groups

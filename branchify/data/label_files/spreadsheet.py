@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from branchify.data.folders import SUFFIXES, name_key
 from branchify.errors import BranchifyError
@@ -14,23 +15,36 @@ from branchify.errors import BranchifyError
 _SEPARATORS = "\t;,|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[\t;,]*(?=[\r\n])', re.IGNORECASE)
 _LINES_SURVEYED = 200
+IMAGE_TITLES = (r"(image|img|photo|picture)?(file)?s?(name|path|id)?s?(?<!^id)(?<!^name)", "name", "id")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+
+
+class Row(NamedTuple):
+    file: Path
+    number: int  # as a spreadsheet numbers them
+
+    def seen_from(self, other: "Row") -> str:
+        return f"row {self.number}" + ("" if self.file == other.file else f" of {self.file}")
 
 
 @dataclass(frozen=True)
 class Column:
-    file: Path
     separator: str
     title: str
     cells: tuple[str, ...]
-    rows: tuple[int, ...]  # each cell's row, as a spreadsheet numbers them
+    rows: tuple[Row, ...]
+
+    @property
+    def file(self) -> Path:
+        return self.rows[0].file
 
     @property
     def key(self) -> str:
         return title_key(self.title)
 
     def fault(self, index: int, what: str) -> BranchifyError:
-        return BranchifyError(f"{self.file}, row {self.rows[index]}, column {self.title!r}: {what}")
+        file, number = self.rows[index]
+        return BranchifyError(f"{file}, row {number}, column {self.title!r}: {what}")
 
     def only(self, indices: Sequence[int]) -> "Column":
         cells, rows = tuple(self.cells[i] for i in indices), tuple(self.rows[i] for i in indices)
@@ -40,6 +54,10 @@ class Column:
 def title_key(title: str) -> str:
     """The same for "File name", "file_name" and "FileName"."""
     return re.sub(r"[\s_-]+", "", name_key(title))
+
+
+def is_image_title(title: str) -> bool:
+    return bool(title) and any(re.fullmatch(pattern, title_key(title)) for pattern in IMAGE_TITLES)
 
 
 def names_an_image(cell: str) -> bool:
@@ -59,7 +77,7 @@ def read_text(path: Path) -> str:
         raise BranchifyError(f'{path}, line {line}, is not UTF-8 text. Save it as "CSV UTF-8".') from error
     if "\0" in text:
         raise BranchifyError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".')
-    return text
+    return text.translate(_INVISIBLE).rstrip("\x1a")
 
 
 def read_columns(path: Path, needs_labels: bool = True) -> list[Column]:
@@ -67,7 +85,7 @@ def read_columns(path: Path, needs_labels: bool = True) -> list[Column]:
 
     A file that needs no labels may have a single column, and no header.
     """
-    text = read_text(path).translate(_INVISIBLE).rstrip("\x1a")
+    text = read_text(path)
     declared = _SEPARATOR_LINE.match(text)
     text = text[declared.end() :] if declared else text
     separator = declared[1] if declared else max(_SEPARATORS, key=lambda each: _lines_split_by(each, text))
@@ -79,8 +97,9 @@ def read_columns(path: Path, needs_labels: bool = True) -> list[Column]:
                 f"Put quotes around any cell that holds {separator!r}."
             )
         cells.extend([""] * (len(header) - len(cells)))
+    places = tuple(Row(path, number) for number in rows)
     columns = [
-        Column(path, separator, title, tuple(cells[index] for cells in rows.values()), tuple(rows))
+        Column(separator, title, tuple(cells[index] for cells in rows.values()), places)
         for index, title in enumerate(header)
     ]
     titles = [name_key(column.title) for column in columns if column.title]
@@ -121,6 +140,9 @@ def _header_and_body(
     above = [number for number in rows if first_image is None or number < first_image]
     if needs_labels or any(filled[number] > 1 for number in above):
         above = [number for number in above if filled[number] > 1]
+    elif first_image is None:
+        # In a list without suffixes, only its title tells a header from the first name.
+        above = [number for number in above if any(map(is_image_title, rows[number]))]
     if not above and rows and not needs_labels:
         return [""] * max(map(len, rows.values())), rows
     if not above:

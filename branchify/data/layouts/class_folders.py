@@ -1,124 +1,128 @@
-"""Find the splits and classes in a tree with a folder for each class, as people really keep them."""
+"""The splits and classes of a tree with a folder for each class. What reads two ways is refused."""
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import combinations
 from pathlib import Path
 
 from branchify.data.folders import (
-    HEIC_SUFFIXES,
     SUFFIXES,
     UNSPLIT,
+    by_split,
+    image_folders,
     images_in,
+    is_visible,
     name_key,
     split_named,
     split_prefix,
-    subfolders,
 )
-from branchify.data.pixels.decoding import can_read_heic
-from branchify.errors import BranchifyError, missing_extra
+from branchify.data.labelled import LabelledData
+from branchify.data.samples import Sample
+from branchify.errors import BranchifyError
 
 Classes = dict[str, list[Path]]
-_Finder = Callable[[Path], Iterator[Path]]
 
-# What people keep beside a training folder.
-_NOT_A_CLASS = re.compile(
-    r"unlabel|unsorted|unknown|pred|infer|hold|extra|sample|example|backup|misc|result|output|plot|test|valid"
-    r"|(\b|_)(raw|old|new|runs?|docs?|images?|tmp|temp)(\b|_)"
-)
+_OF_IMAGES = re.compile(r"im(a)?g")
+_OF_MASKS = re.compile(r"mask|annot|label|segm|truth|(?<![a-z])(gt|ann|seg)")
+_IF_CLASSES = "If these folders are classes, move them into a new folder called train."
 
 
-def scan(root: Path) -> dict[str, Classes]:
-    """Each split's images by class, under "train", "val" and "test", or else under `UNSPLIT`."""
-    find = images_in if can_read_heic() else _without_heic(root)
-    folders = [folder for folder in subfolders(root) if any(find(folder))]
-    splits, used = ({}, []) if _only_look_like_splits(folders) else _named_splits(root, find)
-    for folder in folders if splits else ():
-        if folder not in used:
-            warnings.warn(
-                f"{folder} is left out: it is no train, val or test split with the classes. "
-                "If it is a class, move all the class folders into a new folder called train.",
-                stacklevel=2,
-            )
-    splits = splits or {UNSPLIT: _classes(root, find)}
-    if not any(splits.values()):
+def open_class_folders(root: Path) -> LabelledData:
+    if not (folders := image_folders(root)):
         raise BranchifyError(
             f"{root} has no class folders with images. Arrange it as CLASS/IMAGE or train/CLASS/IMAGE, "
             "or as images/ and masks/, or give a CSV file of labels."
         )
+    splits = _splits(folders) if _are_splits(folders) else {UNSPLIT: _classes(root)}
+    # The training split's spelling of a class wins.
+    ordered = sorted(splits, key=lambda split: split == "train")
+    spelling = {name_key(name): name for split in ordered for name in splits[split]}
+    samples = {
+        split: [
+            Sample(path.relative_to(root).as_posix(), spelling[name_key(name)], path)
+            for name, paths in classes.items()
+            for path in paths
+        ]
+        for split, classes in splits.items()
+    }
+    return LabelledData(tuple(sorted(spelling.values())), samples)
+
+
+def _are_splits(folders: list[Path]) -> bool:
+    """A class may be called train, or blood_test, so one such name settles nothing."""
+    named = [folder for folder in folders if split_named(folder.name)]
+    if _has_two_splits(folders):
+        return True
+    nested = next((folder for folder in named if image_folders(folder)), None)
+    if nested and len(folders) > 1:
+        other = next(folder for folder in folders if folder != nested)
+        raise BranchifyError(
+            f"{nested} may be a split, or a class like {other.name}. If it is a split, give that folder "
+            f"itself as the data. {_IF_CLASSES}"
+        )
+    return nested is not None
+
+
+def _has_two_splits(folders: list[Path]) -> bool:
+    """Of one set: seg_train goes with seg_test, and freight_train does not go with blood_test."""
+    names = [folder.name for folder in folders if split_named(folder.name)]
+    no_prefix = {""} if len(names) == len(folders) else set()
+    return any(
+        split_named(a) != split_named(b) and len({split_prefix(a), split_prefix(b)} - no_prefix) < 2
+        for a, b in combinations(names, 2)
+    )
+
+
+def _splits(folders: list[Path]) -> dict[str, Classes]:
+    named = by_split(folders)
+    splits = {split: _classes(folder) for split, folder in named.items() if image_folders(folder)}
+    for split, folder in named.items():
+        # In one folder of another name, as in test/unknown, the images are there and their labels are not.
+        own, taught = (set(map(name_key, splits.get(each, ()))) for each in (split, "train"))
+        if own and (len(own) > 1 or not taught or own <= taught):
+            continue
+        if split != "test":
+            _refuse_masks(folders)
+            raise BranchifyError(
+                f"The split {folder} has no folder for each class. Add those, or a CSV file of labels to "
+                f"each split. For masks, name the folders with `images` and `masks`. {_IF_CLASSES}"
+            )
+        splits.pop(split, None)
+    for folder in folders:
+        if split_named(folder.name) not in splits:
+            warnings.warn(f"{folder} is left out: it is no split with a folder for each class.", stacklevel=2)
     return splits
 
 
-def _without_heic(root: Path) -> _Finder:
-    if first := next(images_in(root, HEIC_SUFFIXES), None):
-        advice = missing_extra("Reading them", "heic")
-        warnings.warn(f"HEIC files, such as {first}, are left out. {advice}", stacklevel=3)
-    return partial(images_in, suffixes=SUFFIXES - HEIC_SUFFIXES)
-
-
-def _only_look_like_splits(folders: list[Path]) -> bool:
-    """Whether names such as freight_train and blood_test are classes here."""
-    named = [folder for folder in folders if split_named(folder.name)]
-    nested = [folder for folder in named if subfolders(folder)]
-    if not nested or any(_are_splits_of_one_set(a.name, b.name) for a, b in combinations(named, 2)):
-        return False
-    prefixes = tuple(prefix for folder in named if (prefix := split_prefix(folder.name)))
-    others = [
-        folder
-        for folder in folders
-        if folder not in named
-        and not _NOT_A_CLASS.search(name_key(folder.name))
-        and not name_key(folder.name).startswith(prefixes)
-    ]
-    if prefixes:
-        repeats_a_split = len({split_named(folder.name) for folder in named}) < len(named)
-        are_classes = bool(others) or repeats_a_split
-    else:
-        # A bare "train" is nearly always the split, so it takes two neighbours that are laid out like it.
-        parts = {part.name for part in subfolders(nested[0])}
-        are_classes = sum(any(part.name in parts for part in subfolders(other)) for other in others) > 1
-    if are_classes:
-        warnings.warn(
-            f"{nested[0]} is read as a class, like the folders beside it. "
-            f"If it is the {split_named(nested[0].name)} split, give that folder itself as the data.",
-            stacklevel=3,
-        )
-    return are_classes
-
-
-def _are_splits_of_one_set(first: str, second: str) -> bool:
-    prefixes = {split_prefix(first), split_prefix(second)} - {""}
-    return split_named(first) != split_named(second) and len(prefixes) < 2
-
-
-def _named_splits(root: Path, find: _Finder) -> tuple[dict[str, Classes], list[Path]]:
-    """The splits, and their folders."""
-    splits: dict[str, Classes] = {}
-    folders: dict[str, Path] = {}
-    for folder in subfolders(root):
-        split = split_named(folder.name)
-        # A folder of bare images is a class called "train", or a test set without labels.
-        if split and any(find(folder)) and (classes := _classes(folder, find)):
-            if folders.setdefault(split, folder) != folder:
-                raise BranchifyError(f"{folders[split]} and {folder} are both the {split} split. Rename one.")
-            splits[split] = classes
-    if "train" in splits:
-        # Such as test/unknown/: the images are there, and their labels are not.
-        taught = set(map(name_key, splits["train"]))
-        splits = {
-            split: found for split, found in splits.items() if not taught.isdisjoint(map(name_key, found))
-        }
-    return splits, [folders[split] for split in splits]
-
-
-def _classes(folder: Path, find: _Finder) -> Classes:
-    classes = {sub.name: images for sub in subfolders(folder) if (images := sorted(find(sub)))}
+def _classes(parent: Path) -> Classes:
+    folders = image_folders(parent)
+    _refuse_masks(folders)
     first_names: dict[str, str] = {}
-    for name in classes:
-        if (first := first_names.setdefault(name_key(name), name)) != name:
+    for folder in folders:
+        if (first := first_names.setdefault(name_key(folder.name), folder.name)) != folder.name:
             raise BranchifyError(
-                f"{folder} has the classes {first!r} and {name!r}. Merge them, or rename one."
+                f"{parent} has the classes {first!r} and {folder.name!r}. Merge them, or rename one."
             )
-    return classes
+        if _has_two_splits(image_folders(folder)):
+            raise BranchifyError(
+                f"{folder} holds splits, so it is no class. Give that folder as the data, or put the splits "
+                "above the classes, as in train/CLASS/IMAGE."
+            )
+    files = (path for path in sorted(parent.iterdir()) if is_visible(path.name) and path.is_file())
+    if loose := [path for path in files if path.suffix.lower() in SUFFIXES]:
+        others = f", as are {len(loose) - 1:,} more images" if loose[1:] else ""
+        warnings.warn(f"{loose[0]} is in no class's folder, and is left out{others}.", stacklevel=2)
+    return {folder.name: sorted(images_in(folder)) for folder in folders}
+
+
+def _refuse_masks(folders: list[Path]) -> None:
+    """Such as imagesTr beside labelsTr, which would be learned as two classes."""
+    masks = [folder for folder in folders if _OF_MASKS.search(name_key(folder.name))]
+    images = [folder for folder in folders if folder not in masks]
+    if masks and images and all(split_named(f.name) or _OF_IMAGES.search(name_key(f.name)) for f in images):
+        image, mask = (min(each, key=lambda f: "train" not in name_key(f.name)) for each in (images, masks))
+        raise BranchifyError(
+            f"{mask} seems to hold masks. Name the folders, as in images={image.name!r} and "
+            f"masks={mask.name!r}, and give `ignore_index` if a value other than 255 marks unlabelled "
+            "pixels. If they are classes, rename them."
+        )

@@ -6,13 +6,20 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
-from branchify.data.folders import HEIC_SUFFIXES
-from branchify.data.pixels.deep_pixels import PixelRange, deep_pixels, to_8_bits
+from branchify.data.folders import FOREIGN_SUFFIXES, HEIC_SUFFIXES
+from branchify.data.pixels.deep_pixels import (
+    PixelRange,
+    ScaleError,
+    deep_pixels,
+    refuse_high_bytes_alone,
+    to_8_bits,
+)
 from branchify.errors import BranchifyError, missing_extra, summarise
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_HAVE_PARTS = ("MPO", "PSD", "HEIF")
 
 
 @cache
@@ -32,6 +39,8 @@ def reading(name: object) -> Iterator[None]:
         yield
     except BranchifyError:
         raise
+    except ScaleError as error:
+        raise BranchifyError(f"The image {name} {error}") from None
     except Exception as error:
         raise BranchifyError(
             f"Cannot read the image {name} ({summarise(error)}). Replace or remove it."
@@ -43,8 +52,27 @@ def opened(path: Path) -> Iterator[Image.Image]:
     # Asked for every file, since phones also give HEIC photos the suffix .jpg.
     if not can_read_heic() and path.suffix.lower() in HEIC_SUFFIXES:
         raise missing_extra(f"Reading {path}", "heic")
+    if path.suffix.lower() in FOREIGN_SUFFIXES:
+        raise BranchifyError(f"{path} is in a format that cannot be read. Convert it to PNG, or remove it.")
     with reading(path), Image.open(path) as file:
+        if (pages := _pages(file)) > 1:
+            raise BranchifyError(
+                f"{path} has {pages} pages or frames, and a file must be one image. Save each as its own."
+            )
         yield file
+
+
+def _pages(file: Image.Image) -> int:
+    """Without the layers, depth maps and previews that go with one picture."""
+    frames: int = 1 if file.format in _HAVE_PARTS else getattr(file, "n_frames", 1)
+    if frames == 1 or not isinstance(file, TiffImagePlugin.TiffImageFile):
+        return frames
+    previews = 0
+    for frame in range(1, frames):
+        file.seek(frame)
+        previews += file.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1
+    file.seek(0)
+    return frames - previews
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -60,12 +88,12 @@ def decode(source: Path | Image.Image, channels: int, pixel_range: PixelRange | 
         with opened(source) as file:
             return _plain(file, channels, pixel_range)
     with reading(getattr(source, "filename", "") or "in memory"):
+        refuse_high_bytes_alone(source, pixel_range)
         return _plain(source, channels, pixel_range)
 
 
 def _plain(image: Image.Image, channels: int, pixel_range: PixelRange | None) -> Image.Image:
-    # Over its whole range, Pillow reduces 16-bit colour by itself.
-    values = deep_pixels(image, colour=pixel_range is not None)
+    values = deep_pixels(image)
     if values is not None:
         alpha = ImageOps.exif_transpose(image).getchannel("A") if image.mode == "RGBA" else None
         image = Image.fromarray(np.ascontiguousarray(to_8_bits(values, pixel_range)))
