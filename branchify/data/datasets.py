@@ -10,11 +10,11 @@ import torchvision
 
 from branchify._utils.checks import check_path
 from branchify.core.info import ModelInfo
-from branchify.data.label_files.joining import sheets_of_splits
-from branchify.data.label_files.splits import open_label_file, open_label_files
 from branchify.data.labelled import LabelledData
 from branchify.data.layouts.class_folders import open_class_folders
+from branchify.data.layouts.label_file import open_label_file, open_label_files
 from branchify.data.layouts.mask_folders import samples_with_masks
+from branchify.data.layouts.split_files import sheets_of_splits
 from branchify.data.masks import with_masks
 from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample

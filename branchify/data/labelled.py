@@ -76,10 +76,10 @@ class LabelledData:
         if data.joins_copies is None:  # a run that has begun keeps its classes
             data._require_every_class_in_training()
         if len(data.splits) == 1 or (needs_val and "val" not in data.splits):
-            data = data.without_copies()._divided()
-        return data.without_copies()
+            data = data._without_copies()._divided()
+        return data._without_copies()
 
-    def without_copies(self) -> "LabelledData":
+    def _without_copies(self) -> "LabelledData":
         """Takes the copies of training images out of the other splits."""
         if "train" not in self.splits or len(self.splits) == 1:
             return self
@@ -97,17 +97,6 @@ class LabelledData:
                     f"{originals[digest].name}. Give other images, or remove the {split} split."
                 )
         return replace(self, splits=splits, copies=copies)
-
-    def warn_of_copies(self, split: str) -> None:
-        """Says so if some of this split's files are training images under other names."""
-        import warnings
-
-        if copies := self.without_copies().copies.get(split):
-            warnings.warn(
-                f"{len(copies)} of the {len(self.splits[split])} {split} images are identical to training "
-                "images, so the scores on them are too high. Remove the copies.",
-                stacklevel=3,
-            )
 
     def _divided(self) -> "LabelledData":
         samples = self.splits.get("train") or self.splits[UNSPLIT]

@@ -67,7 +67,7 @@ def with_masks(
     if options.task == "regression":
         raise BranchifyError("Masks hold classes, so the task cannot be regression. Leave the task out.")
     surveys = {s.name: _survey(s, s.mask.path) for samples in splits.values() for s in samples if s.mask}
-    ignored = getattr(model, "ignored_value", None) if options.ignore_index is None else options.ignore_index
+    ignored = model.ignored_value if options.ignore_index is None else options.ignore_index
     legend = _legend(list(surveys.values()), folder / NAMES_FILE, ignored, model)
     classes, values = tuple(legend.values()), tuple(legend)
     if options.task == "multilabel":

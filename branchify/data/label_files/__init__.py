@@ -1,1 +1,1 @@
-"""A CSV file of labels, from its text to labelled splits."""
+"""A CSV file, from its text to its columns' images and labels."""

@@ -1,1 +1,1 @@
-"""The ways in which folders alone can hold labelled images."""
+"""The ways in which labelled images may be laid out."""

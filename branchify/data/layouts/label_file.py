@@ -13,10 +13,10 @@ from branchify.core.task import Task
 from branchify.data.folders import UNSPLIT, split_named
 from branchify.data.label_files.cell_labels import Labels, read_labels, require_values, typed_key
 from branchify.data.label_files.column_roles import Roles, assign_roles
-from branchify.data.label_files.joining import joined_columns
 from branchify.data.label_files.listed_files import check_unique, find_files
 from branchify.data.label_files.spreadsheet import Column, names_an_image, read_columns
 from branchify.data.labelled import LabelledData
+from branchify.data.layouts.split_files import joined_columns
 from branchify.data.masks import with_masks
 from branchify.data.options import LabelOptions
 from branchify.data.samples import Mask, Sample
