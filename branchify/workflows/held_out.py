@@ -19,8 +19,6 @@ from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
 from branchify.workflows.image_model import ImageModel
 
-_ALL_SEEN = "Give images that it has not seen."
-
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -49,7 +47,9 @@ def images_to_score(
     if split is not None:
         return held_out
     advice = f"Give other images, or pass split={name!r} for a score that is a little too high."
-    return _without(held_out, _chosen_by(seen, infos, divided, name), f"chose its epoch or weights. {advice}")
+    return _without(
+        held_out, _chosen_by(seen, infos, divided, name), f"chose the model's epoch or weights. {advice}"
+    )
 
 
 def images_to_fit_on(
@@ -66,7 +66,7 @@ def images_to_fit_on(
     held_out = _without(
         _not_learned(divided, name, [info]),
         _chosen_by(info, [info], divided, name),
-        f"chose its epoch or weights, so what is fitted on them would be too hopeful. {advice}",
+        f"chose the model's epoch or weights, so what is fitted on them would be too hopeful. {advice}",
     )
     return replace(held_out, samples=random.Random(0).sample(held_out.samples, len(held_out.samples)))
 
@@ -125,7 +125,7 @@ def _not_learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) 
     if any(info.learned_from is None for info in infos):
         learned |= _among(SeenImages.of(digests_of(training)), samples)
     everything = HeldOut(split, samples, len(training) * dataset.was_divided)
-    return _without(everything, learned, f"are ones that it was trained on. {_ALL_SEEN}")
+    return _without(everything, learned, "are ones that the model was trained on. Give others.")
 
 
 def _chosen_by(seen: ModelInfo, infos: Sequence[ModelInfo], dataset: LabelledData, split: str) -> set[int]:
@@ -149,7 +149,7 @@ def _among(record: SeenImages | None, samples: Sequence[Sample]) -> set[int]:
 def _without(held_out: HeldOut, seen: set[int], why_none: str) -> HeldOut:
     kept = [sample for sample in held_out.samples if id(sample) not in seen]
     if not kept:
-        raise BranchifyError(f"The model has seen all of these images: they {why_none}")
+        raise BranchifyError(f"All of these images {why_none}")
     return HeldOut(held_out.split, kept, held_out.left_out + len(held_out.samples) - len(kept))
 
 

@@ -14,6 +14,7 @@ import timm
 import torch
 from torch import nn
 
+from branchify._utils.introspect import unwrap
 from branchify.errors import BranchifyError, did_you_mean, summarise
 from branchify.files.origins import HUB_PREFIXES, Origin, origin_of
 from branchify.files.saving import load
@@ -155,8 +156,9 @@ def _call(spec: str, constructor: Callable[[], nn.Module]) -> nn.Module:
     try:
         # torchvision's notices about its future defaults are not the user's concern.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return constructor()
+            built = constructor()
     except Exception as error:
         raise BranchifyError(
             f"Building {spec} raised {summarise(error)}. Check its name and options."
         ) from error
+    return unwrap(built)

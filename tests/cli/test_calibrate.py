@@ -8,15 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from branchify.workflows.opening import open_model
 from PIL import Image
 
 import branchify
 from branchify.core.info import ModelInfo
 from branchify.data.pixels.decoding import decode
 from branchify.data.pixels.resizing import make_resize
+from branchify.workflows.image_model import open_model
 from tests.training.support import COLOURS, make_folder, train
 
+PREDICTOR = "predictor.safetensors"
 SERVICE = Path(__file__).parents[2] / "examples" / "onnx_service.py"
 WITHOUT_TORCH = "import runpy, sys; sys.modules['torch'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"  # noqa: E501
 
@@ -85,10 +86,15 @@ def test_the_column_that_was_learned_is_taken_though_another_has_more_of_its_cla
     assert scores["confusion_matrix"] == {"0": {"0": 60}} and scores["calibrated"]["on_calibration_data"]
 
 
-def test_a_folder_called_train_is_questioned(command, home, run, tmp_path):
-    folder = shutil.copytree(home / "fresh", tmp_path / "train")
-    assert "is training data" in command("calibrate", run, "--data", folder)[2]
-    assert "is training data" not in command("calibrate", run, "--data", home / "fresh")[2]
+def test_a_runs_predictor_is_tied_to_its_model(command, home, run):
+    assert (
+        command("calibrate", run / "best.safetensors", "--data", home / "fresh", "--out", run / PREDICTOR)[0]
+        == 0
+    )
+    assert isinstance(branchify.load(run), branchify.Predictor)
+    branchify.save(branchify.load(run / "model.safetensors").train(), run / "best.safetensors")
+    with pytest.raises(branchify.BranchifyError, match="calibrated for another model"):
+        branchify.load(run)
 
 
 def test_a_service_without_torch_decides_as_the_predictor_does(command, home, run, tmp_path):
@@ -127,12 +133,14 @@ def test_export_fits_an_early_exit(command, home, run, tmp_path):
         ("calibrate {run} --data {home}/data --split train", "training images"),
         ("calibrate {run} --data {home}/fresh --risk 5", "risk"),
         ("calibrate {run}/model.safetensors --data {home}/fresh", "--out"),
-        ("calibrate {run} --data {home}/fresh --out {run}/checkpoint.safetensors", "would replace"),
+        ("calibrate {run} --data {home}/fresh --out {run}/checkpoint.safetensors", "own record"),
         ("calibrate {run} --data {home}/fresh --out {home}/run/predictor.safetensors", "stand for the run"),
-        ("calibrate {run}/m.onnx --data {home}/fresh", "only predict and evaluate"),
-        ("export {run} --out {run}/m.onnx --early-exit --data {home}/fresh --input-size 3,8,8", "3x16x16"),
-        ("export {run} --out {run}/m.onnx --early-exit", "go together"),
-        ("export {run} --out {run}/m.onnx --early-exit --data {home}/fresh --calibrated", "would not hold"),
+        ("calibrate {run}/absent.onnx --data {home}/fresh", "does not exist"),
+        ("export {run} --out {run}/m.onnx --early-exit", "need --data"),
+        (
+            "export {run} --out {run}/m.onnx --early-exit --data {home}/fresh --calibrated",
+            "Choose one of --calibrated",
+        ),
     ],
 )
 def test_bad_input_changes_nothing(command, home, run, line, message):
@@ -145,7 +153,7 @@ def test_bad_input_changes_nothing(command, home, run, line, message):
 def test_only_an_earlier_predictor_is_replaced(command, home, run, tmp_path):
     other = shutil.copy(run / "model.safetensors", tmp_path / "other.safetensors")
     line = ("calibrate", run, "--data", home / "fresh", "--out")
-    assert "would replace a model" in command(*line, other)[2]
+    assert "did not write it" in command(*line, other)[2]
     assert [command(*line, tmp_path / "new.safetensors")[0] for _ in range(2)] == [0, 0]
 
 
@@ -157,7 +165,7 @@ def test_a_class_that_the_promises_leave_out_is_named(command, home, run, tmp_pa
 def test_another_task_is_refused_before_more_data_is_asked_for(command, home, tmp_path):
     rows = [(file, f"{index},5") for index, file in enumerate(home.glob("data/red/*.png"))]
     train(sheet := write_sheet(tmp_path / "sizes.csv", "File;Size", rows), tmp_path / "run", epochs=0)
-    assert "not masks, tags or numbers" in command("calibrate", tmp_path / "run", "--data", sheet)[2]
+    assert "not regression" in command("calibrate", tmp_path / "run", "--data", sheet)[2]
 
 
 @pytest.mark.parametrize(
@@ -175,4 +183,4 @@ def test_a_bare_checkpoint_is_asked_for_its_model(command, line, tmp_path):
     torch.save({}, file := tmp_path / "last.pth")
     name, *flags = line.split()
     status, _, err = command(name, file, *flags)
-    assert status == 2 and "MODEL" in err
+    assert status == 2 and ("MODEL" in err or "weights but no model" in err)

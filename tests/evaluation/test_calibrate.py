@@ -146,8 +146,8 @@ def test_one_logit_is_two_classes(link):
     torch.testing.assert_close(predictor(logits[:1]).probs, logits[:1].softmax(1), atol=0.03, rtol=0)
 
 
-def test_one_output_that_may_be_a_probability_is_questioned():
-    with pytest.warns(UserWarning, match="between 0 and 1"):
+def test_one_output_that_may_be_a_probability_is_refused():
+    with pytest.raises(BranchifyError, match="between 0 and 1"):
         calibrate(Apply(lambda _, x: x[:, :1].sin().abs()), [draw(100, classes=2)], risk=None)
 
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import branchify
 from branchify import BranchifyError, early_exit
+from branchify.core.info import ModelInfo
 from tests.support import Apply, macs_of, small_net
 
 SIZE = (3, 8, 8)
@@ -111,13 +112,18 @@ def test_one_logit_under_a_sigmoid_from_a_model_that_keeps_its_batch_size():
     torch.testing.assert_close(quick(images), first.where(settled, ensemble(images)))
 
 
-def test_it_can_be_calibrated(quick, data):
-    images, _ = draw(20)
-    assert branchify.calibrate(quick, data, risk=0.2)(images).label.equal(quick(images).argmax(1))
+def test_it_is_calibrated_only_on_inputs_that_did_not_choose_its_exits(quick, data):
+    images, labels = draw(200)
+    with pytest.warns(UserWarning, match=f"{sum(len(x) for x, _ in data):,} inputs chose"):
+        predictor = branchify.calibrate(quick, [*data, (images, labels)], risk=0.2)
+    assert ModelInfo.of(predictor).calibration["inputs"] == 200
+    assert predictor(images).label.equal(quick(images).argmax(1))
+    with pytest.raises(BranchifyError, match="chose the model's weights or exits"):
+        branchify.calibrate(quick, data)
 
 
 def test_bad_input(ensemble, data):
-    with pytest.raises(BranchifyError, match="needs the ensemble"):
+    with pytest.raises(BranchifyError, match="a plain network.*Give the ensemble"):
         early_exit(source(), data)
     with pytest.raises(BranchifyError, match="none to skip"):
         early_exit(branchify.transform(source(), n=1, input_size=SIZE), data)
@@ -159,7 +165,7 @@ def test_a_calibrated_onnx_file_decides_the_same_and_skips_the_work(three_exits,
     import onnxruntime
 
     quick = three_exits
-    predictor = branchify.calibrate(quick, data, risk=0.1)
+    predictor = branchify.calibrate(quick, [draw(600)], risk=0.1)
     branchify.save(predictor, tmp_path / "quick.safetensors")
     branchify.export(branchify.load(tmp_path / "quick.safetensors"), tmp_path / "quick.onnx")
 
@@ -192,14 +198,14 @@ def test_a_model_that_changes_its_input_in_place_sees_each_input_once():
     before = images.clone()
     right = (ensemble(images.clone()).argmax(1) == labels).double().mean().item()
     assert early_exit(ensemble, [(images, labels)]).fitted["ensemble_accuracy"] == pytest.approx(right)
-    branchify.calibrate(ensemble, [(images, labels)], risk=None)
+    branchify.calibrate(ensemble, [draw(100)], risk=None)
     assert torch.equal(images, before)
 
 
 def test_a_classifier_that_ends_in_a_map_of_one_pixel():
     model = nn.Sequential(source()[:-3], nn.AvgPool2d(2), nn.Conv2d(36, 4, 1))
     ensemble, (images, labels) = trained(model, steps=10), draw(100)
-    predictor = branchify.calibrate(early_exit(ensemble, [(images, labels)]), [(images, labels)], risk=None)
+    predictor = branchify.calibrate(early_exit(ensemble, [(images, labels)]), [draw(100)], risk=None)
     went_through = predictor.model.branches_run(images) == 3
     assert torch.equal(
         predictor(images).label[went_through], ensemble(images).argmax(1).flatten()[went_through]
@@ -217,4 +223,4 @@ def test_what_was_made_from_an_ensemble_is_not_transformed_again(quick, data):
     with pytest.raises(BranchifyError, match="already an ensemble"):
         branchify.transform(quick)
     with pytest.raises(BranchifyError, match="is calibrated"):
-        branchify.transform(branchify.calibrate(quick, data))
+        branchify.transform(branchify.calibrate(quick, [draw(600)]))

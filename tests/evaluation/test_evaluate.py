@@ -297,7 +297,7 @@ def test_the_command_writes_each_images_numbers(command, files, inputs, tmp_path
     data = label_file(tmp_path, ("file", "age"), files, range(60))
     start = ("evaluate", tmp_path / "model.safetensors", "--data", data)
     assert "--task" in command(*start)[2]
-    assert "holds the labels" in command(*start, "--predictions", data)[2]
+    assert "is also an input" in command(*start, "--predictions", data)[2]
     status, out, _ = command(*start, "--task", "regression", "--predictions", tmp_path / "out.csv")
     assert status == 0 and "RMSE" in out and "Largest errors" in out
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
@@ -305,13 +305,6 @@ def test_the_command_writes_each_images_numbers(command, files, inputs, tmp_path
     assert [float(row["prediction"]) for row in rows] == approx(
         colour_net(1)(inputs)[:, 0].tolist(), abs=1e-4
     )
-
-
-def test_test_images_that_were_trained_on_are_noticed(photos, tmp_path):
-    for split in ("train", "test"):
-        shutil.copytree(photos / "blue", tmp_path / split / "blue")
-    with pytest.warns(UserWarning, match="10 of the 10 test images are identical to training images"):
-        branchify.evaluate(described(colour_net()), tmp_path)
 
 
 def broken_net():

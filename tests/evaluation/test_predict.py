@@ -180,7 +180,7 @@ def test_members_give_each_pixel_an_uncertainty_and_the_mask_a_failure_score(tmp
 
 def test_true_masks_are_never_overwritten(flag, tmp_path):
     shutil.copytree(tmp_path / "images", tmp_path / "masks")
-    with pytest.raises(BranchifyError, match="may hold true labels"):
+    with pytest.raises(BranchifyError, match="did not write it"):
         branchify.predict(described(pixel_net()), tmp_path / "images", out=tmp_path)
     assert Image.open(tmp_path / "masks/flag.png").mode == "RGB"
 
@@ -251,7 +251,7 @@ def test_bad_input_is_named_at_once(model, images, options, message, tmp_path, m
 
 def test_one_output_without_a_task_is_questioned(photos):
     model, file = described(colour_net(1), ("age",)), photos / "red/00.png"
-    with pytest.warns(UserWarning, match="--task regression"):
+    with pytest.raises(BranchifyError, match="task='regression'"):
         branchify.predict(model, file)
     (found,) = branchify.predict(model, file, task="regression")
     assert found.prediction == pytest.approx(model(prepared([file])).item(), abs=1e-5)

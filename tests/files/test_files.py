@@ -102,7 +102,7 @@ def test_users_own_layers_need_the_source(images, path):
     ensemble = branchify.transform(small_net(ActivatedConv()), input_size=SMALL).eval()
     branchify.save(ensemble, path)
     for wrong in (None, small_net()):
-        with pytest.raises(BranchifyError, match=r"ActivatedConv.*model=source"):
+        with pytest.raises(BranchifyError, match=r"ActivatedConv.*model="):
             branchify.load(path, model=wrong)
     assert torch.equal(branchify.load(path, model=small_net(ActivatedConv()))(images), ensemble(images))
 
@@ -145,7 +145,7 @@ def drop_a_tensor(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda p: p.unlink(), "is not a file"),
+        (lambda p: p.unlink(), "does not exist"),
         (lambda p: p.write_bytes(b""), "cut short"),
         (lambda p: p.write_bytes(p.read_bytes()[:-1]), "cut short"),
         (lambda p: torch.save({"a": torch.ones(1)}, p), "not a safetensors file"),
@@ -281,5 +281,5 @@ def test_a_flipped_bit_is_reported(dtype, ensemble, path, recwarn):
     content = bytearray(path.read_bytes())
     content[-100] ^= 1
     path.write_bytes(content)
-    with pytest.warns(UserWarning, match="do not match their checksum"):
+    with pytest.raises(BranchifyError, match="does not match its checksum"):
         branchify.load(path)

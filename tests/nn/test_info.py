@@ -56,7 +56,7 @@ def test_a_record_from_a_newer_version_says_so():
 )
 def test_the_task_is_read_from_the_outputs(model, task):
     inputs = torch.randn(5, 1, 2, 2)
-    assert task_of(model, inputs) == task
+    assert task_of(model, inputs, assumed="multiclass") == task
     logits = model[:2](inputs)
     expected = logits.softmax(1) if task.kind == "multiclass" else logits.sigmoid()
     torch.testing.assert_close(task.probabilities(task.logits(model(inputs))), expected)
@@ -113,8 +113,8 @@ def test_folders_named_by_numbers_keep_their_indices():
 
 @pytest.mark.parametrize("given", [{"cat", "dog"}, "cat,dog", {1: "cat", 2: "dog"}])
 def test_class_names_without_an_order_are_not_guessed(given):
-    with pytest.warns(UserWarning, match="which output has which name"):
-        assert info_of(class_names=given).class_names is None
+    with pytest.raises(branchify.BranchifyError, match="which output has which name"):
+        info_of(class_names=given)
 
 
 @pytest.mark.parametrize(

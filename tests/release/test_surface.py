@@ -8,6 +8,7 @@ import pytest
 from tests.release import surface
 
 FIXTURES = "format1"
+REMOVED = {"audit": {"--init", "--seed"}}  # the changelog gives the upgrade step
 each_release = pytest.mark.parametrize("release", ["format1", "format2"])
 
 
@@ -44,7 +45,7 @@ def test_flags(release):
     new = surface.flags()
     for command, old in released("flags", release).items():
         names = [{flag.removesuffix(" required") for flag in flags} for flags in (old, new[command])]
-        assert names[0] - names[1] == set()
+        assert names[0] - names[1] == REMOVED.get(command, set())
         assert {flag for flag in new[command] if flag.endswith(" required")} - set(old) == set()
 
 
