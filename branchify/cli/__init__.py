@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from branchify.cli.audit import audit
 from branchify.cli.bench import bench
@@ -22,9 +23,26 @@ from branchify.cli.stack import stack
 from branchify.cli.train import train
 from branchify.errors import BranchifyError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+class _PlainSwitches:
+    """Typer's help shows a switch as if it took a value of <bool>."""
+
+    def get_params(self, ctx: Any) -> Any:
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for switch in (each for each in parameters if getattr(each, "is_flag", False)):
+            switch.metavar = " "
+        return parameters
+
+
+class _Group(_PlainSwitches, TyperGroup): ...
+
+
+class _Command(_PlainSwitches, TyperCommand): ...
+
+
+app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False)
 for command in (audit, train, calibrate, evaluate, predict, stack, export, bench):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -21,7 +21,7 @@ def option(panel: str, help: str, default: str, *names: str, metavar: str | None
 
 
 def switch(help: str, *names: str, panel: str | None = None) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, metavar=" ")
+    return typer.Option(*names, help=help, rich_help_panel=panel)
 
 
 Data = Annotated[str, typer.Option(metavar="DIR", help=DATA_HELP)]

@@ -14,7 +14,7 @@ BAD_INPUT = 2
 # Of the running command: each keyword's flag, and under "no_KEYWORD" the flag that turns a switch off.
 flags_by_keyword: ContextVar[Mapping[str, str]] = ContextVar("flags_by_keyword")
 _KEYWORD = re.compile(
-    r"""(?<![^\s(])(?P<name>[a-z_]+)
+    r"""(?<![^\s(])(?P<quoted>`)?(?P<name>[a-z_]+)(?(quoted)`)
     (?P<assigned>=(?P<value>'[\w-]*'|"[\w-]*"|True|False|[\d.e-]*\d|))?
     (?=[.,:;)]*(\s|$))""",
     re.VERBOSE,
@@ -42,10 +42,10 @@ def with_flags(message: str) -> str:
 
     def as_flag(match: re.Match[str]) -> str:
         name, value = match["name"], match["value"]
-        # A bare word is a keyword only if it has an underscore, or opens the refusal of its value.
-        is_keyword = match["assigned"] or "_" in name or message[match.end() :].startswith(" must be")
-        is_left_out = message[: match.start()].lower().endswith("leave out ")
-        if name not in flags or not (is_keyword or is_left_out):
+        is_marked = match["assigned"] or match["quoted"] or "_" in name
+        before, after = message[: match.start()].lower(), message[match.end() :]
+        is_spoken_of = before.endswith("leave out ") or after.startswith(" must be")
+        if name not in flags or not (is_marked or is_spoken_of):
             return match[0]
         if value == "False":
             return flags.get(f"no_{name}", match[0])

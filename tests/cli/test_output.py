@@ -41,6 +41,7 @@ def test_help_the_version_and_a_wrong_flag_need_no_torch():
         ("batch_size must be a number.", "--batch-size must be a number."),
         ("Choose with label_columns (overwrite=True).", "Choose with --label-column (--overwrite)."),
         ("risk=0.05 needs more. Leave out task.", "--risk 0.05 needs more. Leave out --task."),
+        ("Name the `task`.", "Name the --task."),
         ("The task of runs/risk=0.1/batch_size.csv is unknown=", None),
     ],
 )
