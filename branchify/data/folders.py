@@ -70,7 +70,8 @@ def is_visible(name: str) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if is_visible(path.name) and path.is_dir())
+    with os.scandir(folder) as entries:
+        return sorted(folder / entry.name for entry in entries if is_visible(entry.name) and entry.is_dir())
 
 
 def image_folders(folder: Path) -> list[Path]:

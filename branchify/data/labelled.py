@@ -1,8 +1,10 @@
 """A data set: its splits, its classes, and what the labels mean."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import PurePosixPath
 
 from branchify.core.task import Task
@@ -29,6 +31,7 @@ class LabelledData:
     copies: dict[str, list[Sample]] = field(default_factory=dict)
     # Whether copies are held out together. None until the data is divided, or matched with a run.
     joins_copies: bool | None = None
+    split_is_untitled: bool = False  # it comes from a column such as is_valid, which earlier releases ignored
 
     @property
     def held_out(self) -> str:
@@ -46,24 +49,21 @@ class LabelledData:
     def fingerprint(self) -> str:
         """Of the images' names, sizes and labels, so that it survives moving the folder.
 
-        It tells how a tenth was held out, since earlier releases did so without looking for copies.
+        Marks at its end tell where earlier releases would have split the same images otherwise.
         """
         identity = Sample.identity if self.labels_are_in_names else Sample.identity_with_labels
-        parts = (*self.splits.values(), *self.copies.values())
-        names = sorted(identity(sample) for samples in parts for sample in samples)
+        names = sorted(map(identity, chain(*self.splits.values(), *self.copies.values())))
         digest = hashlib.sha256("\0".join(names).encode(errors="replace")).hexdigest()[:16]
-        return digest + _JOINED_MARK if self.joins_copies else digest
+        return digest + "+flags" * self.split_is_untitled + _JOINED_MARK * bool(self.joins_copies)
 
     def matching(self, fingerprint: str | None) -> "LabelledData":
         """The data as the run with this fingerprint found it. If that run had other data, it is unchanged."""
         if not fingerprint or self.was_divided:
             return self
         now = replace(self, joins_copies=fingerprint.endswith(_JOINED_MARK))
-        # Earlier releases knew fewer suffixes.
-        earlier = map(now._with_only, (FIRST_SUFFIXES | HEIC_SUFFIXES, FIRST_SUFFIXES))
         if now.fingerprint == fingerprint:
             return now
-        return next((reading for reading in earlier if reading and reading.fingerprint == fingerprint), self)
+        return next((then for then in now._earlier_readings() if then.fingerprint == fingerprint), self)
 
     def for_training(self, fingerprint: str | None = None, needs_val: bool = False) -> "LabelledData":
         """With a "train" split, and another that has no copy of its images.
@@ -107,16 +107,19 @@ class LabelledData:
         splits = {"train": train, "val": val} | test
         return replace(self, splits=splits, was_divided=True, joins_copies=joins_copies)
 
-    def _with_only(self, suffixes: frozenset[str]) -> "LabelledData | None":
-        """Of class folders."""
-        splits = {
-            split: [sample for sample in samples if PurePosixPath(sample.name).suffix.lower() in suffixes]
-            for split, samples in self.splits.items()
-        }
-        if not self.labels_are_in_names or not all(splits.values()):
-            return None
-        found = {sample.class_name for samples in splits.values() for sample in samples}
-        return replace(self, splits=splits, classes=tuple(name for name in self.classes if name in found))
+    def _earlier_readings(self) -> Iterator["LabelledData"]:
+        """Earlier releases knew fewer split columns, and fewer suffixes in class folders."""
+        if self.split_is_untitled:
+            together = sorted(chain(*self.splits.values()), key=lambda sample: sample.name)
+            yield replace(self, splits={UNSPLIT: together}, split_is_untitled=False)
+        for suffixes in (FIRST_SUFFIXES | HEIC_SUFFIXES, FIRST_SUFFIXES) if self.labels_are_in_names else ():
+            splits = {
+                split: kept
+                for split, samples in self.splits.items()
+                if (kept := [s for s in samples if PurePosixPath(s.name).suffix.lower() in suffixes])
+            }
+            found = {sample.class_name for sample in chain(*splits.values())}
+            yield replace(self, splits=splits, classes=tuple(name for name in self.classes if name in found))
 
     def _require_something_to_learn(self) -> None:
         if self.task.kind == "multiclass" and len(self.classes) < 2:
@@ -134,7 +137,7 @@ class LabelledData:
         if "train" not in self.splits:
             return
         taught = {name for sample in self.splits["train"] for name in sample.classes_shown()}
-        for sample in (sample for samples in self.splits.values() for sample in samples):
+        for sample in chain(*self.splits.values()):
             if untaught := sorted(set(sample.classes_shown()) - taught):
                 raise BranchifyError(
                     f"No training image has the class {untaught[0]!r} of {sample.name}, so it cannot be "

@@ -152,6 +152,8 @@ def test_a_trained_models_classes_show_its_columns(read):
         ("image,coat,eyes\na.png,red,blue", "coat, eyes.*label_columns"),
         ("image,label,checked\na.png,cat,dog\nb.png,dog,", "'label' and 'checked' both hold the classes"),
         ("image,label,new_label\na.png,0,1\nb.png,1,1", "'label' and 'new_label' both hold"),
+        ("image,label\na.png,0\nb.png,1\nc.png,about 1", "row 4.*other classes are numbers"),
+        ("\n", "is empty"),
         ("image,Target\na.png,3\nb.png,12 3\nc.png,12", "row 3.*numbered tags.*multilabel"),
         ('image,label\na.png,3\nb.png,"7,3"\nc.png,7', "row 3.*numbered tags"),
         ("image,label,is_train\na.png,cat,1\nb.png,dog,0", "'is_train' may mark a split"),
@@ -280,3 +282,11 @@ def test_the_folder_of_the_listed_images_can_be_named(tmp_path):
         open_dataset(tmp_path / "labels.csv")
     samples = open_dataset(tmp_path / "labels.csv", LabelOptions(images="small")).splits["all"]
     assert [sample.name for sample in samples] == ["small/a.png", "small/b.png"]
+
+
+def test_a_run_that_ignored_a_flag_column_keeps_its_division(read):
+    rows = "".join(f"\n{index}.png,{'ab'[index % 2]},{index < 20}" for index in range(60))
+    earlier = read("image,label,notes" + rows).for_training()
+    flagged = read("image,label,is_valid" + rows)
+    assert flagged.for_training(earlier.fingerprint).splits == earlier.splits
+    assert len(flagged.for_training(flagged.fingerprint).splits["val"]) == 20

@@ -75,18 +75,10 @@ def _kind_of_one(column: Column) -> TaskKind:
         return "multilabel"
     if holds_ticks(column):
         return "multiclass"
+    _ask_about_numbered_tags(column)
     cells = set(column.cells) - {""}
-    # Under a title such as label, 3,7 is as likely two tags as a decimal.
-    may_be_tags = column.key in CLASS_TITLES | {"labels"} and column.separator != ";"
-    for index, cell in enumerate(column.cells):
-        is_a_list = re.search(r"[\s,]", cell) and _NUMBERED_TAGS.fullmatch(cell)
-        if is_a_list and (may_be_tags or not is_number(cell)):
-            raise column.fault(
-                index,
-                f"{cell!r} may be several numbered tags. If so, give task='multilabel'. "
-                "Else correct it, or give the `task` that it is.",
-            )
-    if holds_numbers(column) and not any(_NUMBERED_TAGS.fullmatch(c) for c in cells if not is_number(c)):
+    lists_numbers = any(_NUMBERED_TAGS.fullmatch(cell) and not is_number(cell) for cell in cells)
+    if holds_numbers(column) and not lists_numbers:
         if any(re.search(r"[.,]\d*[1-9]", cell) for cell in cells):
             return "regression"
         if column.key not in CLASS_TITLES:
@@ -94,12 +86,35 @@ def _kind_of_one(column: Column) -> TaskKind:
                 f"{column.file}: the whole numbers in the column {column.title!r} may be classes or amounts. "
                 "Give task='multiclass' or task='regression'."
             )
+        _refuse_words_among_numbers(column)
     elif column.key not in CLASS_TITLES and all(map(_WITH_UNIT.fullmatch, cells)):
         raise BranchifyError(
             f"{column.file}: the column {column.title!r} has values such as {min(cells)!r}. Remove the units "
             "if they are amounts. If they are classes, give task='multiclass'."
         )
     return "multilabel" if _lists_tags(column) else "multiclass"
+
+
+def _ask_about_numbered_tags(column: Column) -> None:
+    """12 3 may be a mistyped number. Under a title such as label, 3,7 is as likely two tags as a decimal."""
+    is_of_classes = column.key in CLASS_TITLES | {"labels"} and column.separator != ";"
+    for index, cell in enumerate(column.cells):
+        is_a_list = re.search(r"[\s,]", cell) and _NUMBERED_TAGS.fullmatch(cell)
+        if is_a_list and (is_of_classes or not is_number(cell)):
+            raise column.fault(
+                index,
+                f"{cell!r} may be several numbered tags. If so, give task='multilabel'. "
+                "Else correct it, or give the `task` that it is.",
+            )
+
+
+def _refuse_words_among_numbers(column: Column) -> None:
+    require_values(column, "Give the image's class, or remove the row.")
+    counts = Counter(column.cells)
+    for index, cell in enumerate(column.cells):
+        if counts[cell] == 1 and not is_number(cell):
+            advice = "Correct it, or give task='multiclass' if it is a class."
+            raise column.fault(index, f"the other classes are numbers, and this is {cell!r}. {advice}")
 
 
 def _lists_tags(column: Column) -> bool:
@@ -138,8 +153,8 @@ def _kind_of_several(columns: Sequence[Column]) -> TaskKind:
     numbers = [number for column in columns for number in read_numbers(column)]
     if all(number.is_integer() for number in numbers):
         raise BranchifyError(
-            f"{columns[0].file}: the columns {', '.join(column.title for column in columns)} hold whole "
-            "numbers. Give task='regression' if all are amounts to predict, or choose with `label_columns`."
+            f"{columns[0].file}: the columns {', '.join(c.title for c in columns)} hold whole numbers. "
+            "Give task='regression' if all are amounts to predict, or choose with `label_columns`."
         )
     return "regression"
 

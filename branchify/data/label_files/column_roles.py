@@ -37,6 +37,10 @@ class Roles:
     split: Column | None
     group: Column | None
 
+    @property
+    def split_is_untitled(self) -> bool:
+        return self.split is not None and not _titled(_SPLIT, [self.split])
+
 
 def assign_roles(
     columns: list[Column], asked: Sequence[str], classes: Sequence[str], learned: Sequence[str]

@@ -135,6 +135,8 @@ def _is_comment(cells: list[str]) -> bool:
 def _header_and_body(
     rows: dict[int, list[str]], path: Path, needs_labels: bool
 ) -> tuple[list[str], dict[int, list[str]]]:
+    if not rows:
+        raise BranchifyError(f"{path} is empty. Add a row for each image.")
     filled = {number: sum(map(bool, cells)) for number, cells in rows.items()}
     first_image = next((number for number, cells in rows.items() if any(map(names_an_image, cells))), None)
     above = [number for number in rows if first_image is None or number < first_image]
@@ -143,12 +145,11 @@ def _header_and_body(
     elif first_image is None:
         # In a list without suffixes, only its title tells a header from the first name.
         above = [number for number in above if any(map(is_image_title, rows[number]))]
-    if not above and rows and not needs_labels:
+    if not above and not needs_labels:
         return [""] * max(map(len, rows.values())), rows
     if not above:
-        wanted = "names two columns" if needs_labels else "names a column"
         raise BranchifyError(
-            f"{path} has no header that {wanted}. Make its first row one such as: image,label"
+            f"{path} has no header that names two columns. Make its first row one such as: image,label"
         )
     # Titles above the header fill fewer cells than it does.
     most = max(filled[number] for number in above)

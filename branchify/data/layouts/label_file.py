@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -50,15 +51,17 @@ def _labelled(columns: list[Column], root: Path, options: LabelOptions, model: M
     if roles.are_masks:
         masks = find_files(roles.labels[0], "masks", root / options.masks if options.masks else None)
         splits = _splits(roles, root, files, [{"mask": Mask(file, {})} for file in masks])
-        return with_masks(splits, root, options, model)
-    labels = read_labels(roles.labels, options.task)
-    splits = _splits(roles, root, files, labels.fields)
-    if not model.class_names and not options.task and len(roles.labels) == 1:
-        _check_for_slips(labels, roles.labels[0])
-    titles = tuple(column.title for column in roles.labels)
-    return LabelledData(
-        labels.classes, splits, task=Task(labels.kind), labels_are_in_names=False, label_columns=titles
-    )
+        dataset = with_masks(splits, root, options, model)
+    else:
+        labels = read_labels(roles.labels, options.task)
+        splits = _splits(roles, root, files, labels.fields)
+        if not model.class_names and not options.task and len(roles.labels) == 1:
+            _check_for_slips(labels, roles.labels[0])
+        titles = tuple(column.title for column in roles.labels)
+        dataset = LabelledData(
+            labels.classes, splits, task=Task(labels.kind), labels_are_in_names=False, label_columns=titles
+        )
+    return replace(dataset, split_is_untitled=roles.split_is_untitled)
 
 
 def _without_unlabelled_test_rows(roles: Roles) -> Roles:
@@ -87,7 +90,7 @@ def _check_for_slips(labels: Labels, column: Column) -> None:
     lone = [(index, name) for index, row in enumerate(names) for name in row if name and counts[name] == 1]
     common = [name for name, count in counts.items() if count >= _USUAL_ROWS and not name.isdigit()]
     for index, name in lone[:_MOST_COMPARED]:
-        if hint := did_you_mean(name, common):
+        if (hint := did_you_mean(name, common)) or any(usual in name for usual in common):
             advice = f"Correct it, or give task={labels.kind!r} to learn the labels as they are."
             raise column.fault(index, f"no other row has {name!r}.{hint} {advice}")
     if lone:
