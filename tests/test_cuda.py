@@ -66,7 +66,13 @@ def test_predict_and_evaluate_take_a_model_a_predictor_and_their_optimized_forms
     predictor = branchify.calibrate(trained, [coloured(300)], risk=0.1)
     example = coloured(4)[0].to(device)
     fast = branchify.optimize(trained, example, engine="torch")
-    for model in (trained, predictor, fast, branchify.calibrate(fast, [coloured(300)], risk=0.1)):
+    for model in (
+        trained,
+        predictor,
+        fast,
+        branchify.calibrate(fast, [coloured(300)], risk=0.1),
+        branchify.optimize(predictor, example, engine="torch"),
+    ):
         assert [found.prediction for found in branchify.predict(model, photos / "red")] == ["red"] * 20
         assert branchify.evaluate(model, photos).scores()["accuracy"] == 1
 

@@ -76,7 +76,7 @@ def export(
 
 def _in_words(document: dict[str, Any]) -> Iterator[str]:
     from branchify._utils.introspect import format_size
-    from branchify.engines.int8 import Int8Change
+    from branchify.engines.int8_change import Int8Change
 
     decides = ", with the decisions of its calibration" * bool(document["calibration"])
     yield f"Wrote {document['out']} for inputs of {format_size(document['input_size'])}{decides}."

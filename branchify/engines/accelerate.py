@@ -22,6 +22,7 @@ from branchify.engines.interface import Tensors
 from branchify.engines.onnx_engines import OnnxRuntime, OpenVino
 from branchify.engines.torch_engine import TorchEngine
 from branchify.errors import BranchifyError, missing_extra, summarise
+from branchify.nn.predictor import Predictor
 
 T = TypeVar("T")
 Engine = Literal["auto", "torch", "onnxruntime", "openvino"]
@@ -47,7 +48,7 @@ class Accelerated:
         self.engine = min(runners, key=lambda name: self.milliseconds.get(name, 0))
         self.refusals: dict[str, str] = {}  # why the other engines could not run it
         self._run, self._dtypes = runners[self.engine], [x.dtype for x in example]
-        self._module, self._structure = reference.module, reference.structure
+        self.module, self._structure = reference.module, reference.structure
 
     def __call__(self, *inputs: Tensor) -> Any:
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
@@ -57,8 +58,8 @@ class Accelerated:
             return self._structure.fill(self._run(*given))
 
     def _by_the_module(self, inputs: Tensors) -> Any:
-        dtype = first_weight(self._module).dtype
-        return self._module(*(x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for x in inputs))
+        dtype = first_weight(self.module).dtype
+        return self.module(*(x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for x in inputs))
 
 
 def _would_lose_nan(x: Tensor) -> bool:
@@ -116,7 +117,7 @@ def accelerate(module: nn.Module, example: Tensors, settings: Settings) -> Accel
 def _engines_to_try(
     module: nn.Module, settings: Settings, dtype: torch.dtype, device: torch.device
 ) -> list[str]:
-    """torch comes last, since its passes change the program."""
+    """torch comes last, since it changes the layout of the program's weights."""
     engine = check_choice("engine", settings.engine, ENGINES)
     needs_torch = {
         "compile=True": settings.compile,
@@ -170,10 +171,10 @@ def _run_in(dtype: torch.dtype, run: Runner, *inputs: Tensor) -> Tensors:
 
 
 def _cast_module(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """BatchNorms stay in float32 until they are folded, since a variance can overflow a half."""
-    norms = set(batch_norms(model))
+    """A variance can overflow a half, and a threshold would move. Both stay in float32."""
+    kept = {*batch_norms(model), *(module for module in model.modules() if isinstance(module, Predictor))}
     for module in model.modules():
-        target = torch.promote_types(dtype, torch.float32) if module in norms else dtype
+        target = torch.promote_types(dtype, torch.float32) if module in kept else dtype
         for _, tensor in own_tensors(module):
             tensor.data = tensor.data.to(target) if tensor.is_floating_point() else tensor.data
     return model

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ class Reference:
         return output
 
     @torch.no_grad()
-    def run(self, inputs: Tensors) -> object:
+    def run(self, inputs: Tensors) -> Any:
         return self.module(*(x.clone() for x in inputs))
 
     def check(self, run: Runner, tolerance: float, what: str) -> float:

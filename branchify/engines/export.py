@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,23 +14,22 @@ from torch import Tensor, nn
 
 from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import InputSize, check_input_size, check_path
-from branchify._utils.introspect import private_copy
+from branchify._utils.introspect import format_size, private_copy
+from branchify.core.answer import without_thresholds
 from branchify.core.batches import Batches
 from branchify.core.info import ModelInfo, input_size_of
+from branchify.core.task import Task
+from branchify.core.task_finding import recorded_task, shown_task
 from branchify.engines.capture import capture, ordinary_modes, quietly
 from branchify.engines.checking import TOLERANCES, Reference, Runner
-from branchify.engines.int8 import Int8Change, Quantizer
-from branchify.engines.interface import (
-    Served,
-    has_members,
-    output_names,
-    tensors_in,
-    with_plain_containers,
-)
+from branchify.engines.engine_model import unoptimized
+from branchify.engines.int8 import MAX_DROP, Quantizer
+from branchify.engines.int8_change import Int8Change
+from branchify.engines.interface import output_names, tensors_in, with_plain_containers
 from branchify.engines.onnx_engines import OnnxRuntime
-from branchify.engines.onnx_files import INFO_KEY
+from branchify.engines.onnx_files import INFO_KEY, open_onnx
 from branchify.engines.onnx_graph import fits_in_onnx, require_onnx, to_onnx
-from branchify.engines.optimized import unoptimized
+from branchify.engines.served import Outputs, Served, has_members
 from branchify.engines.staged import exits_early
 from branchify.errors import BranchifyError, summarise
 
@@ -44,6 +44,7 @@ def export(
     members: bool = False,
     input_size: Sequence[int] | None = None,
     int8: Batches | None = None,
+    max_drop: float = MAX_DROP,
 ) -> float:
     """Write a model in eval mode and float32, for batches of any size. A file at `path` is replaced.
 
@@ -54,14 +55,16 @@ def export(
         input_size: One input's shape, such as (3, 224, 224). Defaults to what the model was made for.
         int8: Batches to quantize an .onnx file with, as for `optimize`. The change in the predictions is
             written to the file's metadata, under `int8`.
+        max_drop: How much of the task's main score `int8` may lose.
 
     Returns:
         The file's largest error, as a share of the largest output: at batches of 1 and 3, or on `int8`.
 
     Raises:
-        BranchifyError: The model cannot be exported, or the file's outputs differ. Nothing is written then.
+        BranchifyError: The model cannot be exported, the file's outputs differ, or `int8` loses too much.
+            Nothing is written then.
     """
-    source, file = unoptimized(model), check_destination(path)
+    source, file = unoptimized(model), _checked_destination(path)
     is_onnx = file.suffix.lower() == ".onnx"
     if members and not has_members(source):
         raise BranchifyError("Only an ensemble or a stack has members. Export it without them.")
@@ -69,15 +72,15 @@ def export(
         raise BranchifyError("A .pt2 file cannot skip branches. Export a model with early exit as .onnx.")
     if is_onnx and not fits_in_onnx(source):
         raise BranchifyError("The model's weights exceed the 2 GB of one ONNX file. Export it as .pt2.")
-    size = input_size_of(source) if input_size is None else check_input_size(input_size)
+    size = _size_for(source, input_size)
     if int8 is not None and not is_onnx:
         raise BranchifyError("int8 needs a file that ends in .onnx.")
-    quantizer = None if int8 is None else Quantizer(source, int8, size)
-    metadata = metadata_of(source, size)
+    quantizer = None if int8 is None else Quantizer(source, int8, size, max_drop)
     with ordinary_modes(torch.device("cpu")):
         served = Served(private_copy(source, "cpu").float(), members)
         example = torch.randn(1, *size, generator=torch.Generator().manual_seed(0))
         reference = Reference(served, (example,))
+        metadata = _metadata(ModelInfo.of(source).with_changes(task=_known_task(served.model, example)), size)
         try:
             with quietly():
                 content, run = (_as_onnx if is_onnx else _as_pt2)(served, example, reference, metadata)
@@ -90,12 +93,12 @@ def export(
             ) from error
         gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
         if quantizer:
-            content, gap = _in_int8(content, quantizer, reference)
+            content, gap = _in_int8(file, content, quantizer)
     write_atomically(file, content)
     return gap
 
 
-def check_destination(path: object) -> Path:
+def _checked_destination(path: object) -> Path:
     file = check_path(path)
     if file.suffix.lower() not in (".onnx", ".pt2") or not file.parent.is_dir():
         raise BranchifyError(f"{file} must end in .onnx or .pt2, in a folder that exists.")
@@ -104,9 +107,31 @@ def check_destination(path: object) -> Path:
     return file
 
 
-def metadata_of(model: nn.Module, size: InputSize) -> dict[str, str]:
+def _size_for(model: nn.Module, given: Sequence[int] | None) -> InputSize:
+    if given is None:
+        return input_size_of(model)
+    size, info = check_input_size(given), ModelInfo.of(model)
+    knows_its_size = info.preprocessing or info.input_size
+    if without_thresholds(model) is not model and knows_its_size and size != input_size_of(model):
+        raise BranchifyError(
+            f"The model's thresholds hold for inputs of {format_size(input_size_of(model))} alone. "
+            "Leave out input_size, or fit them again at that size."
+        )
+    return size
+
+
+def _known_task(model: nn.Module, example: Tensor) -> Task | None:
+    """A final softmax or sigmoid is noted now, since a file shows less of it than the model does."""
+    if recorded := recorded_task(model):
+        return recorded
+    with suppress(BranchifyError):  # a model that autograd cannot follow can still be exported
+        if (shown := shown_task(model, example)).gives_probabilities:
+            return shown
+    return None
+
+
+def _metadata(info: ModelInfo, size: InputSize) -> dict[str, str]:
     """The model's record at the exported size, as JSON. What a client needs most has keys of its own."""
-    info = ModelInfo.of(model)
     preprocessing = info.preprocessing and replace(info.preprocessing, input_size=size)
     record = info.with_changes(input_size=size, preprocessing=preprocessing).to_dict()
     entries = {name: record[name] for name in _CLIENT_KEYS if name in record}
@@ -116,7 +141,7 @@ def metadata_of(model: nn.Module, size: InputSize) -> dict[str, str]:
 def _as_onnx(
     served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
 ) -> tuple[bytes, Runner]:
-    names = _names(reference.run((example,)), served.members)
+    names = _names(reference.run((example,)))
     if exits_early(served.model):
         from branchify.engines.staged_onnx import staged_onnx  # it imports the onnx extra
 
@@ -129,12 +154,11 @@ def _as_onnx(
     return content, OnnxRuntime(content)
 
 
-def _in_int8(content: bytes, quantizer: Quantizer, reference: Reference) -> tuple[bytes, float]:
+def _in_int8(file: Path, content: bytes, quantizer: Quantizer) -> tuple[bytes, float]:
     import onnx
 
     quantized = quantizer.quantized(content)
-    run, graph = OnnxRuntime(quantized), onnx.load_from_string(quantized)
-    change = quantizer.change(lambda inputs: reference.structure.fill(run(inputs)))
+    change, graph = quantizer.checked_change(open_onnx(file, quantized)), onnx.load_from_string(quantized)
     graph.metadata_props.add(key=INT8_KEY, value=json.dumps(asdict(change)))
     return graph.SerializeToString(), change.error
 
@@ -146,17 +170,22 @@ def int8_change_of(file: Path) -> Int8Change:
     return Int8Change(**json.loads(metadata[INT8_KEY]))
 
 
-def _names(output: Any, with_members: bool) -> list[str]:
-    if not with_members:
-        return output_names(output)
-    names = output_names(output[0])
-    return [*names, *(["members"] if isinstance(output[0], Tensor) else (f"members_{n}" for n in names))]
+def _names(outputs: Outputs) -> list[str]:
+    own = output_names(outputs.output)
+    members = ["members"] if isinstance(outputs.output, Tensor) else [f"members_{name}" for name in own]
+    return [*output_names(outputs.decision), *own, *members * (outputs.members is not None)]
+
+
+def _as_pt2_gives(outputs: Outputs) -> Any:
+    if outputs.decision:
+        return dict(zip(_names(outputs), tensors_in(outputs), strict=True))
+    return with_plain_containers(outputs.output if outputs.members is None else outputs[1:])
 
 
 def _as_pt2(
     served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
 ) -> tuple[bytes, Runner]:
-    program, buffer = capture(served, (example,), with_plain_containers), io.BytesIO()
+    program, buffer = capture(served, (example,), _as_pt2_gives), io.BytesIO()
     reference.cover(program)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)

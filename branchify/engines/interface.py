@@ -1,4 +1,4 @@
-"""What an optimized or exported model takes and gives."""
+"""Between a model's nested outputs and the flat, named tensors of an engine."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -7,40 +7,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from branchify.errors import BranchifyError
-from branchify.nn.ensemble import Ensemble
-from branchify.nn.stack import Stack
 
 Tensors = tuple[Tensor, ...]
 _PLAIN_VALUES = (type(None), bool, int, float, str)
-
-
-def has_members(model: nn.Module) -> bool:
-    """Without its classifier an ensemble gives its branches' features as one tensor."""
-    return isinstance(model, Stack) or (isinstance(model, Ensemble) and model.num_classes != 0)
-
-
-class Served(nn.Module):
-    """Gives the model's output, or with `members` that and the members' outputs from the same pass."""
-
-    def __init__(self, model: nn.Module, members: bool) -> None:
-        super().__init__()
-        self.model, self.members = model, members
-        self.eval()
-
-    def forward(self, images: Tensor) -> Any:
-        if not self.members:
-            output = self.model(images)
-            return output if has_members(self.model) else _logits_alone(output)
-        members = self.model(images, members=True)
-        if isinstance(self.model, Stack):
-            return self.model.combine(members), members
-        assert isinstance(self.model, Ensemble)
-        return self.model.combine(members, images.shape[0]), members
-
-
-def _logits_alone(output: Any) -> Any:
-    """Hugging Face's classifiers wrap their logits in a record, beside a loss and hidden states."""
-    return output.get("logits", output) if isinstance(output, dict) else getattr(output, "logits", output)
 
 
 class Repacked(nn.Module):

@@ -1,6 +1,7 @@
 """The engines that run an ONNX graph on a CPU. Each uses as many threads as torch does at the call."""
 
 import threading
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +14,14 @@ from branchify.engines.interface import Tensors
 def session_options(threads: int) -> Any:
     options = import_onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 3  # errors only
+    options.log_severity_level = 4  # its errors reach the user as ours
     # Idle threads would spin on after a call, and take the cores from whatever the program does next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 
 
 class OnnxRuntime:
-    def __init__(self, graph: bytes) -> None:
+    def __init__(self, graph: bytes | Path) -> None:
         self._graph = graph
         self._sessions: dict[int, tuple[Any, list[str]]] = {}
         self.session()

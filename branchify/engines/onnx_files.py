@@ -1,85 +1,85 @@
-"""An ONNX file that `export` wrote, as a module that ONNX Runtime runs."""
+"""An ONNX file as a model that ONNX Runtime runs, with the record in its metadata."""
 
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from branchify._utils.engine_imports import import_onnxruntime
-from branchify.core.answer import Answer, Answering, Decision
+from branchify.core.answer import Answer, Decision
 from branchify.core.info import ModelInfo
 from branchify.core.task import Task
+from branchify.engines.engine_model import EngineModel
+from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_task import task_in_graph
+from branchify.engines.served import Outputs
 from branchify.errors import BranchifyError, summarise
 
 INFO_KEY = "branchify.info"
 _FIRST_RELEASE_KEYS = ("class_names", "preprocessing")
 
 
-class OnnxModel(Answering):
-    """Returns the logits, or for a calibrated file the decisions, on the CPU."""
+def open_onnx(path: Path, content: bytes | None = None) -> EngineModel:
+    """On the CPU. `content` stands for a file that is not written yet."""
+    graph = _FileGraph(path, content)
+    example = torch.empty(0, *(length if isinstance(length, int) else 0 for length in graph.input_shape[1:]))
+    model = EngineModel(graph, example, partial(_shown_task, graph))
+    model.has_only_scaled_logits = graph.has_only_decisions
+    return graph.info.attach_to(model)
 
-    noun = "an ONNX file"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__()
+class _FileGraph:
+    """Finds the parts of `Outputs` by the names that `export` gives them."""
+
+    engine = "onnxruntime"
+
+    def __init__(self, path: Path, content: bytes | None) -> None:
         self.path = path
-        self.session = _open_session(path)
-        self.output_names = [output.name for output in self.session.get_outputs()]
-        self.is_calibrated = set(Decision._fields) <= set(self.output_names)
-        _read_info(path, self.session.get_modelmeta().custom_metadata_map).attach_to(self)
-
-    def forward(self, x: Tensor) -> Any:
-        outputs = self.all_outputs(x)
-        if self.is_calibrated:
-            return Decision(*(outputs[name] for name in Decision._fields))
-        outputs.pop("members", None)
-        return outputs if len(outputs) > 1 else outputs.popitem()[1]
-
-    def answer(self, x: Tensor, task: Task) -> Answer:
-        outputs = self.all_outputs(x)
-        if not self.is_calibrated:
-            return Answer.of(outputs, task, len(x), outputs.get("members"))
-        decision = Decision(*(outputs[name] for name in Decision._fields))
-        logits = Task(gives_probabilities=True).logits(decision.probs)
-        return Answer(logits.diff(dim=1) if task.kind == "multilabel" else logits, None, decision)
-
-    @property
-    def has_only_scaled_logits(self) -> bool:
-        return self.is_calibrated
-
-    def built_for(self) -> Task | None:
-        is_one_tag = len(ModelInfo.of(self).class_names or ()) == 1
-        return Task("multilabel" if is_one_tag else "multiclass") if self.is_calibrated else None
-
-    def shown_task(self, inputs: Tensor) -> Task:
-        return task_in_graph(self.path, Answer.of(self(inputs), Task(), len(inputs)).logits)
-
-    def all_outputs(self, x: Tensor) -> dict[str, Tensor]:
-        feed = {self.session.get_inputs()[0].name: x.detach().float().cpu().contiguous().numpy()}
+        self.milliseconds: dict[str, float] = {}
+        self.refusals: dict[str, str] = {}
         try:
-            arrays = self.session.run(None, feed)
+            self._run = OnnxRuntime(content or path)
+        except BranchifyError:
+            raise
+        except Exception as error:
+            raise BranchifyError(
+                f"{path} is cut short or is not an ONNX model ({summarise(error)}). Copy or export it again."
+            ) from error
+        session = self._run.session()[0]
+        self.input_shape = session.get_inputs()[0].shape
+        self._names = [output.name for output in session.get_outputs()]
+        self.info = _read_info(path, session.get_modelmeta().custom_metadata_map)
+        # A calibrated file of format 2 has no logits, so those of its probabilities stand in.
+        self.has_only_decisions = set(self._names) == set(Decision._fields)
+        if self.has_only_decisions:
+            task = self.info.task or Task.of_classifier(len(self.info.class_names or ()), False)
+            self.info = self.info.with_changes(task=replace(task, gives_probabilities=False))
+
+    def __call__(self, x: Tensor) -> Outputs:
+        try:
+            named = dict(zip(self._names, self._run(x.float()), strict=True))
         except Exception as error:
             raise BranchifyError(
                 f"{self.path} does not run on a batch of shape {tuple(x.shape)} ({summarise(error)}). "
                 "Export it again with branchify export."
             ) from error
-        return {name: torch.from_numpy(array) for name, array in zip(self.output_names, arrays, strict=True)}
+        decision = (
+            Decision(*map(named.pop, Decision._fields)) if named.keys() >= set(Decision._fields) else None
+        )
+        if decision and self.has_only_decisions:
+            logits = Task(gives_probabilities=True).logits(decision.probs)
+            is_one_tag = self.info.task is not None and self.info.task.kind == "multilabel"
+            return Outputs(decision, logits.diff(dim=1) if is_one_tag else logits)
+        if "members" in named or len(named) == 1:
+            return Outputs(decision, next(iter(named.values())), named.get("members"))
+        members = {name: named.pop(f"members_{name}") for name in list(named) if f"members_{name}" in named}
+        return Outputs(decision, named, members or None)
 
 
-def _open_session(path: Path) -> Any:
-    onnxruntime = import_onnxruntime()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4  # its errors reach the user as ours
-    try:
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise BranchifyError(
-            f"{path} is cut short or is not an ONNX model ({summarise(error)}). Copy or export it again."
-        ) from error
+def _shown_task(graph: _FileGraph, inputs: Tensor) -> Task:
+    return task_in_graph(graph.path, Answer.of(graph(inputs.cpu()).output, Task(), len(inputs)).logits)
 
 
 def _read_info(path: Path, metadata: dict[str, str]) -> ModelInfo:

@@ -1,16 +1,19 @@
 """`branchify.optimize`."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from branchify._utils.introspect import first_weight, private_copy
+from branchify._utils.introspect import private_copy
 from branchify.core.batches import Batches
 from branchify.core.info import ModelInfo
-from branchify.engines.accelerate import Accelerated, Engine, Settings, accelerate
+from branchify.core.task_finding import recorded_task, shown_task
+from branchify.engines.accelerate import Engine, Settings, accelerate
 from branchify.engines.checking import require_batches
-from branchify.engines.int8 import Quantizer
-from branchify.engines.interface import Served, has_members
-from branchify.engines.optimized import Optimized, unoptimized
+from branchify.engines.engine_model import EngineModel, Graph, unoptimized
+from branchify.engines.int8 import MAX_DROP, Quantizer
+from branchify.engines.served import Served, has_members
 from branchify.engines.staged import AcceleratedStages, exits_early
 
 
@@ -22,7 +25,8 @@ def optimize(
     dtype: torch.dtype | None = None,
     compile: bool = False,
     int8: Batches | None = None,
-) -> Optimized:
+    max_drop: float = MAX_DROP,
+) -> EngineModel:
     """A module for inference that gives the same outputs sooner, at any batch size.
 
     Args:
@@ -35,21 +39,24 @@ def optimize(
             on a CPU a C++ compiler.
         int8: Shuffled batches of real inputs, with or without labels, to quantize the model with. Up to 256
             inputs set the ranges. The others measure the change, which the result's `int8` gives.
+        max_drop: How much of the task's main score `int8` may lose, such as 0.01 for a point of accuracy.
 
     Raises:
-        BranchifyError: The module cannot be traced, or the result's outputs differ from its own.
+        BranchifyError: The module cannot be traced, the result's outputs differ from its own, or `int8`
+            loses too much.
     """
     source = unoptimized(module)
     require_batches((example,))
-    quantizer = None if int8 is None else Quantizer(source, int8, example.shape[1:])
+    quantizer = None if int8 is None else Quantizer(source, int8, example.shape[1:], max_drop)
     settings = Settings(engine, dtype, compile, quantizer.quantized if quantizer else None)
-    run: Accelerated | AcceleratedStages
+    graph: Graph
     if exits_early(source):
-        run = AcceleratedStages(source, example, settings)
+        graph, own = AcceleratedStages(source, example, settings), source
     else:
-        run = accelerate(Served(private_copy(source), has_members(source)), (example,), settings)
-    result = Optimized(run, example, dtype or first_weight(source).dtype, has_members(source))
-    result.int8 = quantizer.change(result) if quantizer else None
+        graph = accelerate(Served(private_copy(source), has_members(source)), (example,), settings)
+        own = graph.module.get_submodule("model")
+    result = EngineModel(graph, example, partial(shown_task, own))
+    result.int8 = quantizer.checked_change(result) if quantizer else None
     if "plan" in vars(source):
         vars(result)["plan"] = vars(source)["plan"]
-    return ModelInfo.of(source).attach_to(result)
+    return ModelInfo.of(source).with_changes(task=recorded_task(source)).attach_to(result)

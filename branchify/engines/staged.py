@@ -1,7 +1,6 @@
 """Early exit in an engine. Engines want a fixed graph, so each stage is one, and Python routes the rows."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from branchify._utils.introspect import first_weight, format_size, private_copy
 from branchify.engines.accelerate import Settings, accelerate
 from branchify.engines.capture import ordinary_modes
 from branchify.engines.interface import Tensors
+from branchify.engines.served import Outputs, network_of
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.early_exit import EarlyExit, run_stages
 from branchify.nn.predictor import Decision, Predictor
@@ -18,7 +18,7 @@ ExitStage = tuple[nn.Module, Tensors]  # with an example of its inputs
 
 
 def exits_early(model: nn.Module) -> bool:
-    return isinstance(model.model if isinstance(model, Predictor) else model, EarlyExit)
+    return isinstance(network_of(model), EarlyExit)
 
 
 class Deciding(nn.Module):
@@ -35,7 +35,7 @@ class Deciding(nn.Module):
 def stages_of(model: nn.Module, example: Tensor) -> tuple[list[ExitStage], ExitStage | None]:
     """A stage for each branch, and the decisions after them if the model is a predictor."""
     own = private_copy(model).eval()
-    network = own.model if isinstance(own, Predictor) else own
+    network = network_of(own)
     assert isinstance(network, EarlyExit)
     stages: list[ExitStage] = []
     inputs: Tensors = (example,)
@@ -73,6 +73,6 @@ class AcceleratedStages:
         self._decide = deciding and accelerate(*deciding, Settings(lead.engine))
 
     @torch.no_grad()
-    def __call__(self, x: Tensor) -> Any:
+    def __call__(self, x: Tensor) -> Outputs:
         answers, _ = run_stages(self._stages, x)
-        return self._decide(answers) if self._decide else answers
+        return Outputs(self._decide(answers) if self._decide else None, answers)

@@ -1,6 +1,7 @@
 """Early exit as one ONNX graph: each later branch sits in an `If`, and sees only the rows still in doubt."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from itertools import chain
 
 import onnx
@@ -99,7 +100,7 @@ def _continue_with(graph: GraphProto, after: GraphProto) -> None:
     graph.node.extend(after.node)
     graph.initializer.extend(after.initializer)
     graph.value_info.extend(after.value_info)
-    _set_outputs(graph, after.output)
+    _set_outputs(graph, [*after.output, *map(deepcopy, graph.output)])
 
 
 def _name_the_ends(graph: GraphProto, output_names: Sequence[str]) -> None:

@@ -11,7 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import first_weight, private_copy
 from branchify.core.norms import refresh_norms
-from branchify.core.outputs import main_output, with_batch_axis
+from branchify.core.outputs import main_output
+from branchify.core.running import answer_to, fastest_layout
 from branchify.core.task import CLASS_AXIS
 from branchify.core.task_finding import task_of
 from branchify.nn.ensemble import Ensemble
@@ -47,10 +48,10 @@ def inference(model: Callable[[Tensor], object], images: Tensor) -> Workload:
 def training_step(model: nn.Module, images: Tensor) -> Workload:
     """Forward, loss, backward and an SGD step on a copy. Half precision is autocast over float32 weights."""
     dtype, model = images.dtype, private_copy(model).float().requires_grad_()
-    images = _laid_out_as_in_training(model.eval(), images.float())
+    layout = fastest_layout(model.eval(), images)
+    model, images = model.to(memory_format=layout), images.float().contiguous(memory_format=layout)
     task = task_of(model, images, assumed="multiclass")
-    with torch.no_grad():
-        outputs = with_batch_axis(main_output(model(images)), len(images))
+    outputs = answer_to(model, images).logits
     target = outputs.argmax(CLASS_AXIS) if task.kind == "multiclass" else torch.zeros_like(outputs)
     # At rate 0 the work is the same, and every turn meets the same weights.
     optimizer = torch.optim.SGD(model.train().parameters(), lr=0, momentum=0.9)
@@ -68,18 +69,6 @@ def training_step(model: nn.Module, images: Tensor) -> Workload:
         optimizer.zero_grad()
 
     return step
-
-
-@torch.no_grad()
-def _laid_out_as_in_training(model: nn.Module, images: Tensor) -> Tensor:
-    """Puts the model and the images in channels_last, unless a `view` in the model forbids it."""
-    try:
-        laid_out = images.contiguous(memory_format=torch.channels_last)
-        model.to(memory_format=torch.channels_last)(laid_out[:2])
-    except RuntimeError:
-        model.to(memory_format=torch.contiguous_format)
-        return images
-    return laid_out
 
 
 def peak_bytes(task: Workload, device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from torch import nn
@@ -71,7 +72,7 @@ def export_saved(run: Path, out: Path, options: ExportOptions, source: nn.Module
         info.with_changes(chosen_by=all_of([info.chosen_by, images])).attach_to(quick)
     size = options.preprocessing.input_size or input_size_of(network)
     int8 = batches if options.int8 else None
-    error = export(network, out, members=options.members, input_size=size, int8=int8)
+    error = export(network, out, members=options.members, input_size=size, int8=int8, **drop)
     note_as_result(out)
     if options.int8:
         document["int8"] = asdict(int8_change_of(out))
@@ -87,5 +88,7 @@ def _fitting_data(network: nn.Module, title: str, options: ExportOptions) -> tup
     # Neither step promises a bound, so images that chose the epoch will do.
     info = model.info.with_changes(chosen_by=None, chosen_on=None)
     samples = images_to_fit_on(dataset, options.data, info, options.split).samples
+    if options.int8:  # its first images set the ranges, and a folder gives them class by class
+        samples = Random(0).sample(samples, len(samples))
     batches = model.batches(samples, model.classes_in(dataset, options.class_order))
     return batches, SeenImages.of(digests_of(samples))

@@ -20,7 +20,7 @@ from branchify.core.task_finding import task_of
 from branchify.data.images import Images
 from branchify.data.labelled import LabelledData
 from branchify.data.samples import Sample
-from branchify.engines.onnx_files import OnnxModel
+from branchify.engines.onnx_files import open_onnx
 from branchify.errors import BranchifyError
 from branchify.files.origins import Origin, origin_of
 from branchify.files.saving import load
@@ -38,7 +38,7 @@ def open_model(given: RunOrModel, source: nn.Module | None = None) -> nn.Module:
         return in_eval_mode(unwrap(given))
     path = check_path(given)
     if path.exists() and origin_of(path) is Origin.ONNX:
-        return OnnxModel(path).eval()
+        return open_onnx(path)
     return load(path, source).eval().float().to(best_device())
 
 

@@ -37,7 +37,7 @@ def test_bad_paths_are_one_line(command, ensemble, tmp_path):
 def test_int8_is_scored_on_the_runs_validation_images(command, tmp_path):
     train(data := make_folder(tmp_path / "data", 8), tmp_path / "run", epochs=1)
     line = ("export", tmp_path / "run", "--out", tmp_path / "m.onnx", "--int8")
-    assert "needs --data" in command(*line)[2]
+    assert "need --data" in command(*line)[2]
     status, out, _ = command(*line, "--data", data, "--json")
     document = json.loads(out)
     assert status == 0 and 0 < document["error"] == document["int8"]["error"]
