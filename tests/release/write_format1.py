@@ -23,8 +23,6 @@ from tests.training.support import make_folder
 
 FIXTURES = Path(__file__).parent / "format1"
 SIZE = (3, 32, 32)
-PreActBlock = import_module("branchify.models.paper").PreActBlock
-RunFolder = import_module("branchify.training.run_folder").RunFolder
 RUN = {"groups": (1, 2), "epochs": 2, "batch_size": 4, "lr": 0.02, "snapshots": 2}
 
 
@@ -55,7 +53,8 @@ def write_models(images):
         keep(f"{name}.safetensors", ensemble)
         if name in heads:
             keep(f"{name}.pt", ensemble)
-    paper = torch.nn.Sequential(PreActBlock(3, 4, 2, True), *networks.tiny()[3:5], torch.nn.Linear(4, 3))
+    block = import_module("branchify.models.paper").PreActBlock(3, 4, 2, True)
+    paper = torch.nn.Sequential(block, *networks.tiny()[3:5], torch.nn.Linear(4, 3))
     keep("paper_block.pt", randomise_scales(paper))
 
     Path("checkpoints").mkdir()
@@ -71,13 +70,14 @@ def write_runs(images):
     make_folder(Path("data/val"), 2, seed=1)
     result = branchify.train(surface.TINY, "data", "finished", **RUN)
     surface.printed_json("stack finished --pick stack-equal")
-    write = RunFolder.write_checkpoint
+    folder = import_module("branchify.training.run_folder").RunFolder
+    write = folder.write_checkpoint
 
     def write_and_stop(*arguments):
         write(*arguments)
         raise KeyboardInterrupt
 
-    with mock.patch.object(RunFolder, "write_checkpoint", write_and_stop), contextlib.suppress(BaseException):
+    with mock.patch.object(folder, "write_checkpoint", write_and_stop), contextlib.suppress(BaseException):
         branchify.train(surface.TINY, "data", "interrupted", **RUN)
     for file in Path().glob("*/run.json"):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"data": "data"}, indent=2))

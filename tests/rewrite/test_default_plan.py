@@ -1,5 +1,5 @@
 import pytest
-from tests.release.write_fixtures import FIXTURES, SIZE, sources
+from tests.release.write_format1 import FIXTURES, SIZE, sources
 from torch import nn
 
 import branchify
