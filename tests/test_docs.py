@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -7,11 +6,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import branchify
-from benchmarks.report import __main__ as report
+from benchmarks.report.__main__ import PAGES, refreshed
 from tests.support import small_net
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):
@@ -27,10 +23,19 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
 
 
-def test_the_pages_of_measurements_match_the_recorded_results(tmp_path):
-    report.main(tmp_path)
-    for name in report.PAGES:
-        assert (tmp_path / f"{name}.md").read_bytes() == (report.DOCS / f"{name}.md").read_bytes()
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_match_the_recorded_results(page):
+    text = page.read_text(encoding="utf-8")
+    assert refreshed(text) == text, "Run `python -m benchmarks.report`."
+
+
+def test_a_stale_table_is_replaced_and_the_prose_is_kept():
+    start, end = "Before.\n<!-- table: zoo.totals -->\n", "<!-- end -->\nAfter.\n"
+    text = refreshed(f"{start}stale\n{end}")
+    assert text.startswith(start) and text.endswith(end)
+    assert "stale" not in text and "| Widths |" in text
+    with pytest.raises(ValueError, match="needs <!-- end -->"):
+        refreshed(start + start + end)
 
 
 def test_the_readme_example_keeps_a_trained_models_answers(tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""The pages of docs/ that are made from the recorded results."""
+"""The tables in docs/ that are made from the recorded results. A module holds those of one benchmark."""

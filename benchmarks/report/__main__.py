@@ -1,30 +1,52 @@
-"""Write every page, with its plots."""
+"""Refresh the tables and plots of the pages. Their prose is written by hand.
 
+A page asks for the text that `benchmarks.report.zoo.families()` returns with these two lines:
+
+    <!-- table: zoo.families -->
+    <!-- end -->
+
+A module that has `draw(docs)` also writes its plots there.
+"""
+
+import re
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
-import typer
-
-from benchmarks.report import accuracy, fit, predicting, segmentation, speed, stacking, tradeoff, trust, zoo
-
-PAGES = {
-    "zoo": zoo,
-    "fit": fit,
-    "accuracy": accuracy,
-    "segmentation": segmentation,
-    "stacking-results": stacking,
-    "trust": trust,
-    "tradeoff": tradeoff,
-    "speed": speed,
-    "predicting-results": predicting,
-}
-DOCS = Path(__file__).parents[2] / "docs"
-NOTICE = "<!-- Written by `python -m benchmarks.report`. Edit benchmarks/report/, not this file. -->\n"
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A table holds no comment, so a missing end cannot swallow the prose before the next table.
+TABLE = re.compile(
+    r"^(?P<start><!-- table: (?P<module>\w+)\.(?P<function>\w+) -->\n)((?!<!--).)*(?P<end><!-- end -->)?",
+    re.DOTALL | re.MULTILINE,
+)
 
 
-def main(docs: Path = DOCS) -> None:
-    for name, module in PAGES.items():
-        (docs / f"{name}.md").write_text(NOTICE + module.page(docs), encoding="utf-8")
+def refreshed(text: str) -> str:
+    def fill(table: re.Match[str]) -> str:
+        if not table["end"]:
+            raise ValueError(f"{table['start'].strip()} needs <!-- end --> after it.")
+        made = getattr(_module_of(table), table["function"])()
+        return f"{table['start']}\n{made.strip()}\n\n{table['end']}"
+
+    return TABLE.sub(fill, text)
+
+
+def _module_of(table: re.Match[str]) -> ModuleType:
+    return import_module(f"benchmarks.report.{table['module']}")
+
+
+def main() -> None:
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        if (new := refreshed(text)) == text:
+            continue
+        page.write_text(new, encoding="utf-8")
+        # Only now, since a plot's bytes differ between machines even where its results do not.
+        for module in {_module_of(table) for table in TABLE.finditer(text)}:
+            if hasattr(module, "draw"):
+                module.draw(ROOT / "docs")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

@@ -1,4 +1,4 @@
-"""What the pages share."""
+"""What the tables share."""
 
 from collections.abc import Iterable
 from pathlib import Path

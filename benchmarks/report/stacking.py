@@ -1,4 +1,4 @@
-"""docs/stacking-results.md: distillation, schedules of snapshots, the paper's table, and the costs."""
+"""The stacking paper's table and figure, and the cost of combining checkpoints."""
 
 from pathlib import Path
 
@@ -7,9 +7,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from benchmarks import record
-from benchmarks.report import trials
 from benchmarks.report.pages import distinct, mean, measured_on, score, table
-from benchmarks.snapshots import BUDGET, RESULTS, SMALL
+from benchmarks.snapshots import BUDGET, RESULTS
 
 COST = record.RESULTS / "stacking-cost.json"
 # Its Table I: accuracy of ResNet-18 on all of CIFAR-10.
@@ -27,10 +26,16 @@ PAPER = {
 }
 
 
-def plot(by_data: dict[str, list[record.Row]], path: Path) -> None:
+def by_data() -> dict[str, list[record.Row]]:
+    rows = record.read(RESULTS)
+    return {name: record.matching(rows, {"data": name}) for name in distinct(rows, "data")}
+
+
+def draw(docs: Path) -> None:
+    found = by_data()
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (name, rows) in zip(
-        figure.subplots(1, len(by_data), squeeze=False)[0], by_data.items(), strict=True
+        figure.subplots(1, len(found), squeeze=False)[0], found.items(), strict=True
     ):
         seeds = [row["accuracy_by_tau"] for row in record.matching(rows, {"arm": "min, by size"})]
         for tau, shade in zip(seeds[0], np.linspace(0, 0.9, len(seeds[0])), strict=True):
@@ -38,7 +43,7 @@ def plot(by_data: dict[str, list[record.Row]], path: Path) -> None:
             axes.plot(range(1, len(curve) + 1), curve, color=colormaps["viridis"](shade), label=tau)
         axes.set(title=name, xlabel="Latest snapshots in the stack", ylabel="Test accuracy, %")
     figure.legend(*axes.get_legend_handles_labels(), title="tau", loc="outside right center")
-    figure.savefig(path, dpi=110)
+    figure.savefig(docs / "stacking.png", dpi=110)
 
 
 def data_section(name: str, rows: list[record.Row]) -> str:
@@ -70,7 +75,7 @@ Of the fitted stack's gain over the last snapshot, {BUDGET} members keep {kept[0
 """
 
 
-def cost_section() -> str:
+def cost() -> str:
     rows = record.read(COST)
     lines = [
         [
@@ -81,45 +86,9 @@ def cost_section() -> str:
     ]
     counts = distinct(rows, "checkpoints")
     header = ["Task", *(f"{what}, {count} files" for what in ("Seconds", "Memory") for count in counts)]
-    return f"""## Time and memory
-
-Memory is the rise of the resident set, in models, with pages mapped from files. `AveragedModel` is a loop over
-torch's class. Measured by `python -m benchmarks.stacking_cost` with {measured_on(COST)}.
-
-{table(header, lines)}
-"""
+    return f"{table(header, lines)}\n\nMeasured with {measured_on(COST)}."
 
 
-def page(docs: Path) -> str:
-    rows = record.read(RESULTS)
-    by_data = {name: record.matching(rows, {"data": name}) for name in distinct(rows, "data")}
-    plot(by_data, docs / "stacking.png")
-    paper = f"""## The paper's table
-
-This is Table I and the temperature figure of *Effective training-time stacking for ensembling of deep neural networks*,
-at small size. Weighting beats equal weights, and four members are nearly enough. These runs are short and
-underfit, so one long cycle is more accurate than any stack of short ones.
-
-A small ResNet takes {SMALL.cycles * SMALL.cycle_steps} steps of {SMALL.batch_size} on up to {SMALL.train_images:,} images. Weights are fitted on
-{SMALL.held_out_images:,} others, and scored on {SMALL.held_out_images:,} of the test split. Accuracy and ECE are in percent, with the standard
-deviation; cost is in forward passes. Measured with {measured_on(RESULTS)}.
-
-| Row | Meaning |
-|---|---|
-| single, independent | One cycle over all the steps; the mean of {SMALL.independent} such runs |
-| min, mid, offset | {SMALL.cycles} cycles, with snapshots at the minima, also at the mid rate, or 10 steps after the minima |
-| stacked | The temperature rule on recorded training losses, with tau fitted |
-| last, fitted, budget | The last snapshot; weights fitted by NLL; the same with {BUDGET} members at most |
-| SWA | Averaged parameters, with refreshed norms |
-| branched | The same for three branches at parity |
-
-```sh
-python -m benchmarks.snapshots Fashion-MNIST fashion-mnist
-python -m benchmarks.cifar_subset CIFAR SUBSET 500 && python -m benchmarks.snapshots "CIFAR-100 subset" SUBSET
-python -m benchmarks.snapshots CIFAR-10 cifar10 --full   # the paper's size, for a GPU; not run
-```
-
-![Accuracy by the size of the stack, for each tau](stacking.png)
-"""
-    tables = (data_section(*item) for item in by_data.items())
-    return "\n".join(["# What stacking gains and costs\n", trials.sections(), paper, *tables, cost_section()])
+def snapshots() -> str:
+    sections = [data_section(*item) for item in by_data().items()]
+    return "\n".join([*sections, f"Measured with {measured_on(RESULTS)}."])
