@@ -1,22 +1,22 @@
 """`branchify train`."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from branchify._utils.checks import check_path
 from branchify.cli import flags
-from branchify.cli.flags import DATA_HELP, MODEL_HELP, numbers, option
-from branchify.cli.output import print_text
-from branchify.errors import BranchifyError
+from branchify.cli.flags import MODEL_HELP, numbers, option, switch
+from branchify.cli.output import print_json, print_text, with_flags
 
-_start, _data, _shape, _recipe, _cycles, _run = (
-    partial(option, panel) for panel in ("Checkpoint", "Data", "Transform", "Recipe", "Snapshots", "Run")
+if TYPE_CHECKING:
+    from branchify.workflows.train.result import TrainingResult
+
+_start, _shape, _recipe, _cycles, _run = (
+    partial(option, panel) for panel in ("Checkpoint", "Transform", "Recipe", "Snapshots", "Run")
 )
 _PRESET = "the recipe's"
 
@@ -24,29 +24,29 @@ _PRESET = "the recipe's"
 def train(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)] = None,
     *,
-    data: Annotated[str, typer.Option(metavar="DIR", help=DATA_HELP)],
+    data: flags.Data,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for this run.")],
-    pretrained: Annotated[bool, typer.Option("--pretrained", help="Start from trained weights.")] = False,
-    compare: Annotated[bool, typer.Option("--compare", help="Train the plain model too.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in RUN.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in RUN.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    pretrained: Annotated[bool, switch("Start from the library's weights.", "--pretrained")] = False,
+    compare: Annotated[bool, switch("Train the plain model too.", "--compare")] = False,
+    resume: Annotated[bool, switch("Go on with the run in RUN.", "--resume")] = False,
+    overwrite: Annotated[bool, switch("Replace the run in RUN, once this one ends.", "--overwrite")] = False,
+    as_json: flags.Json = False,
     checkpoint: Annotated[Path | None, _start("Start from this file or run.", "none", metavar="FILE")] = None,
-    ema: Annotated[bool | None, _start("Take its averaged weights.", "if it has them")] = None,
+    ema: Annotated[bool | None, switch("Its averaged weights, if it has any.", panel="Checkpoint")] = None,
     key: Annotated[str | None, _start("Where the weights are in it.", "found")] = None,
-    class_order: Annotated[str | None, _start("torchvision's or timm's numbering.", "torchvision")] = None,
-    task: Annotated[str | None, _data("multiclass, multilabel or regression.", "by labels")] = None,
-    label_columns: Annotated[
-        list[str] | None, _data("A CSV's column of labels. Repeat it for several.", "found", "--label-column")
-    ] = None,
-    input_size: Annotated[str | None, _data("Images are scaled to it.", "by data", metavar="C,H,W")] = None,
-    mean: Annotated[
-        str | None, _data("Of pixels from 0 to 1.", "the model's or the data's", metavar="R,G,B")
-    ] = None,
-    std: Annotated[
-        str | None, _data("Of pixels from 0 to 1.", "the model's or the data's", metavar="R,G,B")
-    ] = None,
-    crop_pct: Annotated[float | None, _data("The share of each side that is kept.", "the model's")] = None,
+    unseen: Annotated[bool, switch("It has seen none of the data.", "--unseen", panel="Checkpoint")] = False,
+    class_order: flags.ClassOrder = None,
+    task: flags.Task = None,
+    label_columns: flags.LabelColumns = None,
+    images: flags.Images = None,
+    masks: flags.Masks = None,
+    ignore_index: flags.IgnoreIndex = None,
+    input_size: flags.InputSize = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    crop_pct: flags.CropPct = None,
+    crop_mode: flags.CropMode = None,
+    interpolation: flags.Interpolation = None,
     n: Annotated[int | None, _shape("Number of branches.", "3", "--n", "-n")] = None,
     groups: Annotated[str | None, _shape("Each branch's groups.", "1 to n", metavar="1,2,3")] = None,
     split: Annotated[str | None, _shape("Module where branches start.", "by weights")] = None,
@@ -68,10 +68,12 @@ def train(
     temperature: Annotated[float | None, _recipe("Of self-distillation.", _PRESET)] = None,
     label_smoothing: Annotated[float | None, _recipe("From 0 to 1.", _PRESET)] = None,
     mix: Annotated[str | None, _recipe("none, cutmix, mixup or both.", _PRESET)] = None,
-    flip: Annotated[bool, _recipe("Mirror images at random.", "flip")] = True,
+    flip: Annotated[bool, switch("Mirror images at random.", panel="Recipe")] = True,
     balance: Annotated[str | None, _recipe("For rare classes: weights or sampling.", "none")] = None,
     snapshots: Annotated[int, _cycles("Train in K cycles, and stack their ends.", "none", metavar="K")] = 0,
-    snapshot_mid: Annotated[bool, _cycles("Also one at each mid rate.", "no", "--snapshot-mid")] = False,
+    snapshot_mid: Annotated[
+        bool, switch("Also at each mid rate.", "--snapshot-mid", panel="Snapshots")
+    ] = False,
     snapshot_offset: Annotated[int, _cycles("Steps after each minimum.", "0")] = 0,
     snapshot_window: Annotated[int, _cycles("The best within so many steps either side.", "0")] = 0,
     seed: Annotated[int, _run("Of weights, order and augmentation.", "0")] = 0,
@@ -79,88 +81,97 @@ def train(
     patience: Annotated[int | None, _run("Stop after so many epochs with no gain.", "never")] = None,
     devices: Annotated[int, _run("GPUs, or else CPU processes, on each machine.", "1")] = 1,
     nodes: Annotated[int, _run("Machines.", "1")] = 1,
+    workers: Annotated[
+        int | None, _run("That decode images, for each process.", "by files and cores")
+    ] = None,
     precision: Annotated[str, _run("32-true, bf16-mixed or 16-mixed.", "mixed on a GPU")] = "auto",
 ) -> None:
     """Branch a model and train it on labelled images."""
-    # Every flag but one is an argument of the function, under the same name.
-    arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "as_json"}
-    from branchify.core.info import ModelInfo
-    from branchify.files.origins import Origin, origin_of
-    from branchify.files.run_files import RunFiles
     from branchify.workflows.stack.stack_files import StackOptions, stack_files
-    from branchify.workflows.train.source import is_saved
     from branchify.workflows.train.train import train as run_training
-    from branchify.zoo.by_name import is_library_name
+    from branchify.zoo.by_name import is_file, is_library_name
 
-    if model and origin_of(model) is Origin.CHECKPOINT:
-        raise BranchifyError(f"{model} has weights alone. Write: branchify train MODEL --checkpoint {model}")
-    arguments["model"] = model or _model_in(checkpoint)
-    arguments["groups"] = numbers("--groups", groups, "1,2,3")
-    stated = flags.preprocessing(input_size, mean, std, crop_pct, None, None)
-    arguments |= {name: stated[name] for name in ("input_size", "mean", "std")}
+    keywords: dict[str, Any] = {
+        "pretrained": pretrained,
+        "checkpoint": checkpoint,
+        "ema": ema,
+        "key": key,
+        "class_order": class_order,
+        "unseen": unseen,
+        "task": task,
+        "label_columns": label_columns,
+        "images": images,
+        "masks": masks,
+        "ignore_index": ignore_index,
+        "n": n,
+        "split": split,
+        "init": init,
+        "head": head,
+        "recipe": recipe,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "lr": lr,
+        "warmup": warmup,
+        "trunk_lr_factor": trunk_lr_factor,
+        "weight_decay": weight_decay,
+        "alpha": alpha,
+        "alpha_ramp": alpha_ramp,
+        "temperature": temperature,
+        "label_smoothing": label_smoothing,
+        "mix": mix,
+        "flip": flip,
+        "balance": balance,
+        "compare": compare,
+        "snapshots": snapshots,
+        "snapshot_mid": snapshot_mid,
+        "snapshot_offset": snapshot_offset,
+        "snapshot_window": snapshot_window,
+        "seed": seed,
+        "validate_every": validate_every,
+        "patience": patience,
+        "resume": resume,
+        "overwrite": overwrite,
+        "devices": devices,
+        "nodes": nodes,
+        "workers": workers,
+        "precision": precision,
+        "groups": numbers("--groups", groups, "1,2,3"),
+        **flags.preprocessing(input_size, mean, std, crop_pct, crop_mode, interpolation),
+    }
     with redirect_stdout(sys.stderr):
-        result = run_training(**arguments)
+        result = run_training(model, data, out, **keywords)
     if not result.is_first_process:
         return
-    run = RunFiles(check_path(out))
-    calibration = None if result.predictor is None else ModelInfo.of(result.predictor).calibration
+    document = result.to_dict()
     if not as_json:
-        _print_summary(result, run, calibration)
-    document = _document(result, calibration)
+        print_text(_in_words(result, document, out))
     if snapshots:
-        own_source = model if model and not is_library_name(model) and not is_saved(model) else None
+        factory = model if model and not is_library_name(model) and not is_file(model) else None
         with redirect_stdout(sys.stderr):
-            stacked = stack_files(str(run.path), [], StackOptions(source=own_source))
+            stacked = stack_files(str(out), [], StackOptions(source=factory))
         document["stack"] = stacked.document
         if not as_json:
-            print("", stacked.text, sep="\n")
+            print_text(f"\n{stacked.text}")
     if as_json:
-        print(json.dumps(document, indent=2))
+        print_json(document)
 
 
-def _model_in(checkpoint: Path | None) -> str:
-    from branchify.files.run_files import SNAPSHOTS
-    from branchify.workflows.train.source import checkpoint_file, holds_model
-
-    if checkpoint is None:
-        raise BranchifyError(f"Give a MODEL. {MODEL_HELP}")
-    file = checkpoint_file(checkpoint)
-    if not holds_model(file) and file.parent.name != SNAPSHOTS:
-        raise BranchifyError(
-            f"{file} has weights alone. Give their MODEL too, as in: branchify train resnet18."
-        )
-    return str(file.absolute())
-
-
-def _evaluations(result: Any) -> dict[str, Any]:
-    plain = {"plain": result.plain_evaluation} if result.plain_evaluation else {}
-    return {"ensemble": result.evaluation} | plain
-
-
-def _document(result: Any, calibration: dict[str, Any] | None) -> dict[str, Any]:
-    comparison = result.comparison
-    return {title: evaluation.to_dict() for title, evaluation in _evaluations(result).items()} | {
-        "verdict": result.verdict,
-        "comparison": comparison and comparison.to_dict(),
-        "best_epoch": result.best_epoch,
-        "calibration": calibration,
-    }
-
-
-def _print_summary(result: Any, run: Any, calibration: dict[str, Any] | None) -> None:
+def _in_words(result: "TrainingResult", document: dict[str, Any], out: Path) -> str:
+    from branchify.files.run_files import RunFiles
     from branchify.report import tables
 
-    print_text(str(tables.scores({title: each.to_dict() for title, each in _evaluations(result).items()})))
-    print()
-    if verdict := result.verdict:
-        print(verdict)
-    print(f"Saved {run.model_file}")
+    run, promise = RunFiles(out), document["calibration"]
+    scores = tables.scores({title: document[title] for title in ("ensemble", "plain") if title in document})
+    lines = [str(scores), "", *filter(None, [result.verdict]), f"Saved {run.model_file}"]
     if result.best_epoch is not None:
-        print(f"Saved {run.best_file}: epoch {result.best_epoch}, the best on validation")
-    if calibration is None:
-        print(f"Not calibrated. {result.why_not_calibrated}")
+        lines.append(f"Saved {run.best_file}: epoch {result.best_epoch}, the best on validation")
+    if promise is None:
+        lines.append(f"Not calibrated. {with_flags(result.why_not_calibrated or '')}")
     else:
-        at_risk = f" at a risk of {calibration['risk']:.0%}" if calibration["risk"] else ""
-        print(f"Saved {run.predictor_file}: it accepts {calibration['accepted']:.0%} of the images{at_risk}")
-        if not calibration["accepted"]:
-            print("Add validation images, or allow more errors with branchify calibrate --risk.")
+        at_risk = f" at a risk of {promise['risk']:.0%}" if promise["risk"] else ""
+        lines.append(
+            f"Saved {run.predictor_file}: it accepts {promise['accepted']:.0%} of the images{at_risk}"
+        )
+        if not promise["accepted"]:
+            lines.append("Add validation images, or allow more errors with branchify calibrate --risk.")
+    return "\n".join(lines)

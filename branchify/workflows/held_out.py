@@ -77,6 +77,13 @@ def independent(samples: Sequence[Sample]) -> list[Sample]:
     return list({sample.group or digest: sample for digest, sample in without_copies.items()}.values())
 
 
+def unseen_by(infos: Sequence[ModelInfo], dataset: LabelledData, split: str) -> list[Sample]:
+    """Those of a split that, by their records, none of the models learned from or was chosen on."""
+    seen, samples = ModelInfo().having_seen(*infos), dataset.splits[split]
+    known = _among(seen.learned_from, samples) | _chosen_by(seen, infos, dataset, split)
+    return [sample for sample in samples if id(sample) not in known]
+
+
 def as_it_was_divided(dataset: LabelledData, infos: Sequence[ModelInfo], split: str | None) -> LabelledData:
     """A folder without splits that a model was trained from: what it learned is train, and the rest val."""
     if not _is_undivided(dataset) or split == UNSPLIT:

@@ -57,7 +57,7 @@ def test_evaluate_prints_json_and_writes_what_is_asked(command, folder, tmp_path
         ("train resnet81 --data {0}/data --out {0}/new", "Did you mean"),
         ("train resnet18 --data {0}/data --out {0}/run", "--resume"),
         ("train resnet18 --checkpoint {0}/data --data {0}/data --out {0}/new", "one checkpoint in it"),
-        ("evaluate {0}/data --data {0}/data", "not the settings of a run"),
+        ("evaluate {0}/data --data {0}/data", "not a run of branchify train"),
         ("evaluate {0}/run --data {0}/data --split test", "no 'test' split"),
         ("evaluate {0}/run --data {0}/data --predictions {0}/run/metrics.csv", "the run's own record"),
         ("evaluate {0}/run --data {0}/data --reliability {0}/plot.txt", "must end in .png"),

@@ -3,11 +3,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from sklearn.utils.class_weight import compute_class_weight
 
 from branchify.core.task import Task
-from branchify.workflows.train.balance import class_weights, count_classes, epoch_order
-from tests.training.support import make_folder, train
+from branchify.workflows.train.setup.balance import class_weights, count_classes, epoch_order
+from tests.training.support import train
 
 LABELS = torch.tensor([0] * 900 + [1] * 90 + [2] * 10)
 
@@ -44,10 +45,11 @@ def test_sampling_draws_each_class_equally_often():
 @pytest.mark.parametrize(("balance", "share"), [("none", 0.1), ("weights", 0.5), ("sampling", 0.5)])
 def test_with_nothing_to_go_by_a_model_learns_the_balanced_odds(balance, share, tmp_path, capsys):
     for split, counts in {"train": (40, 4), "val": (8, 8)}.items():
-        for seed, (name, count) in enumerate(zip(("common", "rare"), counts, strict=True)):
-            make_folder(tmp_path / "data" / split, count, {name: (-999,) * 3}, seed)  # all black
-    with pytest.warns(UserWarning, match="identical"):
-        options = {"recipe": "cifar", "epochs": 15, "batch_size": 44, "lr": 0.1, "n": 1, "validate_every": 15}
-        result = train(tmp_path / "data", tmp_path / "run", balance=balance, **options)
+        for name, count in zip(("common", "rare"), counts, strict=True):
+            (tmp_path / "data" / split / name).mkdir(parents=True)
+            for index in range(count):  # all black, and no copies, since the splits differ in size
+                Image.new("RGB", (16 + len(split),) * 2).save(tmp_path / f"data/{split}/{name}/{index}.png")
+    options = {"recipe": "cifar", "epochs": 15, "batch_size": 44, "lr": 0.1, "n": 1, "validate_every": 15}
+    result = train(tmp_path / "data", tmp_path / "run", balance=balance, input_size=(3, 8, 8), **options)
     assert result.evaluation.logits.softmax(1)[:, 1].mean() == pytest.approx(share, abs=0.1)
-    assert ("--balance" in capsys.readouterr().err) == (balance == "none")
+    assert ("balance option" in capsys.readouterr().err) == (balance == "none")

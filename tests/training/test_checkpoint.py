@@ -1,6 +1,7 @@
 """Starting from weights that the user has trained."""
 
 import json
+import warnings
 from argparse import Namespace
 
 import pytest
@@ -142,9 +143,9 @@ def test_a_start_that_cannot_work_is_refused_and_leaves_no_run(finished, data, t
         ({"checkpoint": tmp_path / "none.pt"}, "does not exist"),
         ({"checkpoint": tmp_path / "wider.pt"}, "another architecture"),
         ({"checkpoint": tmp_path / "nan.pt"}, "NaN or infinity in fc.bias"),
-        ({"checkpoint": tmp_path / "stack.safetensors"}, "stack of several models"),
-        ({"checkpoint": folder, "n": 3}, "keeps its branches. Leave out --n"),
-        ({"checkpoint": folder, "compare": True}, "no plain model"),
+        ({"checkpoint": tmp_path / "stack.safetensors"}, "is a stack"),
+        ({"checkpoint": folder, "n": 3}, "keeps its branches. Leave out n="),
+        ({"checkpoint": folder, "compare": True}, "no plain one"),
     ]:
         with pytest.raises(BranchifyError, match=message):
             train(data, tmp_path / "run", **options)
@@ -190,18 +191,27 @@ def test_a_checkpoint_from_timm_keeps_its_numbering_and_its_crop(tmp_path):
     torch.testing.assert_close(result.evaluation.logits, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_what_is_not_known_about_a_checkpoint_is_said(tmp_path, capsys, recwarn):
-    data = make_folder(tmp_path / "data", 8)
+def test_thresholds_are_left_behind_with_the_start(finished, data, tmp_path):
+    model, images, labels = finished[1].model, torch.randn(64, 3, 16, 16), torch.arange(64) % 3
+    with warnings.catch_warnings(action="ignore"):
+        quick = branchify.early_exit(model, [(images, labels)])
+        predictor = branchify.calibrate(model, [(images, labels)])
+    for name, start in {"quick": quick, "predictor": predictor}.items():
+        branchify.save(start, file := tmp_path / f"{name}.safetensors")
+        again = train(data, tmp_path / name, None, checkpoint=file, epochs=0).model
+        assert same_weights(again, model) and ModelInfo.of(again).calibration is None
 
-    def doubts(checkpoint, name):
-        recwarn.clear()
-        train(data, tmp_path / name, checkpoint=checkpoint, epochs=0)
-        may_have_leaked = any("may have learned from them" in str(each.message) for each in recwarn)
-        return "do not record" in capsys.readouterr().err, may_have_leaked
 
-    torch.save(tiny_net().state_dict(), tmp_path / "old.pt")
-    assert doubts(tmp_path / "old.pt", "bare") == (True, True)
-    assert doubts(tmp_path / "bare", "again") == (False, False)
+def test_a_trained_module_of_other_classes_gets_a_new_last_layer(data, tmp_path):
+    trained = tiny_net(10)
+    result = train(data, tmp_path, trained, pretrained=True, **AS_IT_IS)
+    assert result.evaluation.scores()["accuracy"] == 1 and trained.fc.out_features == 10
+
+
+def test_a_class_order_that_is_in_doubt_is_asked_for(tmp_path):
+    data = make_folder(tmp_path / "data", 4, dict(zip(("9", "10", "b"), COLOURS.values(), strict=True)))
+    with pytest.raises(BranchifyError, match="class_order="):
+        train(data, tmp_path / "run", tiny_net(), pretrained=True, **AS_IT_IS)
 
 
 @on_a_cpu

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import branchify
-from branchify.workflows.train.processes import make_fabric
+from branchify.workflows.train.steps.processes import make_fabric
 from tests.support import same_weights
 from tests.training.support import FACTORY, on_a_cpu, train
 
@@ -110,6 +110,13 @@ def cluster(monkeypatch):
         return make_fabric(devices, nodes, "auto")._connector.cluster_environment
 
     return chosen
+
+
+def test_apples_gpu_is_chosen_for_one_process(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    monkeypatch.setattr("lightning.fabric.Fabric", lambda accelerator, **_: accelerator)
+    assert [make_fabric(devices, 1, "auto") for devices in (1, 2)] == ["mps", "cpu"]
 
 
 def test_with_one_slurm_task_the_run_starts_its_own_processes(cluster):

@@ -4,13 +4,15 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
+from safetensors.torch import save_file
 
 import branchify
 from branchify import BranchifyError, stacking
 from branchify.workflows.train import recipe, run_folder
-from branchify.workflows.train.loop import Trainer
+from branchify.workflows.train.steps.trainer import Trainer
 from tests.support import same_weights, small_net
 from tests.training.support import FACTORY, on_a_cpu, tiny_net, train
 
@@ -48,7 +50,10 @@ def test_a_kill_after_any_write_resumes_to_the_same_weights(options, data, tmp_p
             break
         except Killed:
             continue
-    assert {path.name for path, _ in written} == {"run.json", "checkpoint.safetensors", "best.safetensors"}
+    assert {path.name for path, _ in written} == {
+        "run.json",
+        *(f"{n}.safetensors" for n in ("checkpoint", "best", "model")),
+    }
     for file in (tmp_path / "whole").rglob("*.safetensors"):
         twin = tmp_path / "broken" / file.relative_to(tmp_path / "whole")
         assert same_weights(branchify.load(file), branchify.load(twin))
@@ -80,7 +85,7 @@ def test_a_run_that_finishes_while_another_prepares_is_kept(data, tmp_path, monk
         train(data, tmp_path, tiny_net(), epochs=0, n=1)
         return tiny_net()
 
-    monkeypatch.setattr("branchify.workflows.train.source.build_for_training", rival_comes_first)
+    monkeypatch.setattr("branchify.workflows.train.setup.start.build_for_training", rival_comes_first)
     with pytest.raises(BranchifyError, match="holds a run already"):
         train(data, tmp_path, epochs=0, n=2)
     assert len(branchify.load(tmp_path / "model.safetensors").branches) == 1
@@ -127,6 +132,52 @@ def test_an_earlier_run_is_replaced_only_when_asked(data, tmp_path):
     assert files_in(tmp_path / "plain") == {}
 
 
+def test_a_failed_overwrite_leaves_the_run_and_an_interrupted_one_resumes(data, tmp_path, monkeypatch):
+    train(data, tmp_path, epochs=1, n=1)
+    before = files_in(tmp_path)
+    with pytest.raises(BranchifyError, match="not finite"):
+        train(data, tmp_path, epochs=1, n=1, batch_size=2, lr=1e6, weight_decay=1, overwrite=True)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(run_folder.RunFolder, "finish", Mock(side_effect=Killed))
+        train(data, tmp_path, epochs=1, n=2, overwrite=True)
+    assert files_in(tmp_path).items() >= before.items()
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(run_folder.RunFolder, "_move_in", Mock(side_effect=Killed))
+        train(data, tmp_path, epochs=1, n=2, resume=True)
+    result = train(data, tmp_path, epochs=1, n=2, resume=True)
+    assert len(result.model.branches) == 2 and same_weights(branchify.load(tmp_path), result.model)
+    assert files_in(tmp_path).keys() == before.keys()
+
+
+def test_overwriting_deletes_only_what_the_run_wrote(data, tmp_path):
+    train(data, tmp_path, epochs=1, n=1, snapshots=1)
+    (own,) = (tmp_path / "snapshots").iterdir()
+    added = [tmp_path / "snapshots/step-mine.safetensors", tmp_path / "stack.safetensors"]
+    for file in added:
+        save_file(tiny_net().state_dict(), file)
+    train(data, tmp_path, epochs=0, n=1, overwrite=True)
+    assert all(file.exists() for file in added) and not own.exists()
+
+
+def test_a_finished_run_is_small_and_resuming_it_changes_nothing(data, tmp_path):
+    options = {"epochs": 2, "n": 2, "recipe": "adamw"}
+    first, before = train(data, tmp_path, **options), files_in(tmp_path)
+    assert sum(map(len, before.values())) < 2.2 * len(before[tmp_path / "model.safetensors"])
+    again = train(data, tmp_path, resume=True, **options)
+    assert files_in(tmp_path) == before and again.best_epoch == first.best_epoch
+    assert again.evaluation.scores() == pytest.approx(first.evaluation.scores(), abs=1e-4)
+
+
+def test_metrics_that_cannot_be_written_do_not_end_the_run(data, tmp_path):
+    train(data, tmp_path, epochs=0, n=1)
+    (tmp_path / "metrics.csv").mkdir()
+    with pytest.warns(UserWarning, match="out of date"):
+        train(data, tmp_path, epochs=2, n=1, overwrite=True)
+    (tmp_path / "metrics.csv").rmdir()
+    train(data, tmp_path, epochs=2, n=1, resume=True)
+    assert len((tmp_path / "metrics.csv").read_text().splitlines()) == 3
+
+
 def test_a_folder_that_is_no_run_is_left_alone(data, tmp_path):
     (tmp_path / "model.safetensors").write_text("mine")
     with pytest.raises(BranchifyError, match="is not a run"):
@@ -138,7 +189,7 @@ def test_a_loss_that_is_not_finite_stops_with_the_last_good_checkpoint(data, tmp
     run_epoch = Trainer._train_epoch
 
     def explode_in_the_third(self, epoch, progress):
-        self.base_rates = [1e30 if epoch == 2 else rate for rate in self.base_rates]
+        self.loop.base_rates = [1e30 if epoch == 2 else rate for rate in self.loop.base_rates]
         return run_epoch(self, epoch, progress)
 
     monkeypatch.setattr(Trainer, "_train_epoch", explode_in_the_third)

@@ -16,6 +16,8 @@ from tests.training.support import COLOURS, FACTORY, make_folder, make_masks, on
 
 pytestmark = on_a_cpu
 
+TWICE_IN_TRAINING = Apply(lambda own, x: torch.stack([x, x], 1) if own.training else x)
+
 
 def outputs_for(result, root):
     prepare = timm.data.create_transform(**result.model.preprocessing)
@@ -43,8 +45,18 @@ def yes_or_no(chance):
         (2, nn.Sigmoid(), lambda y: y / y.sum(1, keepdim=True)),
         (1, nn.Sigmoid(), yes_or_no),
         (1, Apply(lambda _, x: x.squeeze()), lambda y: yes_or_no(y.sigmoid())),
+        (2, Apply(lambda own, x: x if own.training else x.softmax(1)), lambda y: y),
+        (1, Apply(lambda own, x: x if own.training else x.sigmoid()), yes_or_no),
     ],
-    ids=["softmax", "squeeze", "sigmoids", "one sigmoid", "one squeezed logit"],
+    ids=[
+        "softmax",
+        "squeeze",
+        "sigmoids",
+        "one sigmoid",
+        "one squeezed logit",
+        "eval softmax",
+        "eval sigmoid",
+    ],
 )
 def test_any_ending_learns_and_is_scored_by_its_own_probabilities(
     outputs, ending, as_probabilities, two_classes, tmp_path
@@ -75,6 +87,18 @@ def test_a_teacher_that_ends_in_a_softmax_teaches_the_same(data, tmp_path):
         for name, one in {"logits": teacher, "softmax": nn.Sequential(teacher, nn.Softmax(1))}.items()
     )
     torch.testing.assert_close(plain, ended, atol=1e-4, rtol=1e-4)
+
+
+def test_a_teacher_sees_images_as_it_learned_them(data, tmp_path):
+    seen, teacher = [], tiny_net()
+    teacher.preprocessing = {"input_size": (3, 8, 8), "mean": (0,) * 3, "std": (1 / 255,) * 3}
+    teacher.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    train(data, tmp_path / "run", n=1, epochs=1, teacher=teacher)
+    middles = seen[-1][:, :, 2:6, 2:6].mean((2, 3)).sort(1).values
+    assert seen[-1].shape == (12, 3, 8, 8) and (middles - torch.tensor([40, 40, 200])).abs().max() < 15
+    teacher.class_names = ["cat", "dog", "eel"]
+    with pytest.raises(BranchifyError, match="other classes"):
+        train(data, tmp_path / "other", teacher=teacher)
 
 
 @pytest.mark.parametrize("head", ["linear", "attention"])
@@ -119,10 +143,13 @@ def test_numbers_are_learned_and_given_in_their_own_units(tables, tmp_path):
     predicted, true = outputs_for(result, tables), result.evaluation.labels
     assert true[:, 0].min() > 200_000 and true[:, 1].min() > 2000
     assert ((predicted - true).square().mean(0) < 0.15 * true.var(0)).all()
-    for start in ("model", "checkpoint"):
-        file = tmp_path / f"run/{start}.safetensors"
-        again = branchify.train(file, tables / "numbers.csv", tmp_path / start, epochs=0)
-        torch.testing.assert_close(outputs_for(again, tables), predicted)
+    again = branchify.train(tmp_path / "run", tables / "numbers.csv", tmp_path / "again", epochs=0)
+    torch.testing.assert_close(outputs_for(again, tables), predicted)
+
+
+def test_numbers_are_validated_in_full_precision(tables, tmp_path):
+    result = train(tables / "numbers.csv", tmp_path, n=1, epochs=1, precision="bf16-mixed")
+    torch.testing.assert_close(result.evaluation.logits, outputs_for(result, tables))
 
 
 def test_a_trained_classifier_turns_to_numbers_without_a_step(tables, tmp_path):
@@ -168,10 +195,15 @@ def test_masks_keep_the_values_that_were_learned(tmp_path):
     drawn = next(branchify.predict(model, image)).prediction
     assert set(np.unique(drawn)) <= {1, 2} and np.isin(drawn - 1, classes.unique()).all()
 
-    renumber(np.ones_like)  # bare soil, whose 1 would now fall on the second line
-    with pytest.warns(UserWarning) as caught:
-        branchify.evaluate(model, data)
-    assert any("0 of these masks is read as 'soil', which was 1" in str(each.message) for each in caught)
+
+def test_masks_in_folders_of_any_name_with_their_own_void(tmp_path):
+    data = make_masks(tmp_path / "data", 4)
+    for file in data.glob("masks/*"):
+        Image.fromarray(np.where(np.eye(16), 2, np.array(Image.open(file))).astype(np.uint8)).save(file)
+    (data / "images").rename(data / "scans"), (data / "masks").rename(data / "drawn")
+    options = {"images": "scans", "masks": "drawn", "ignore_index": 2, "epochs": 0, "workers": 1}
+    info = ModelInfo.of(train(data, tmp_path / "run", UNet(2, widths=(8, 16, 32)), **options).model)
+    assert (info.mask_values, info.ignored_value) == ((0, 1), 2)
 
 
 def test_what_does_not_suit_the_task_is_refused(tables, masks, data, tmp_path):
@@ -180,13 +212,14 @@ def test_what_does_not_suit_the_task_is_refused(tables, masks, data, tmp_path):
         (numbers, {"mix": "mixup"}, "no true number"),
         (numbers, {"label_smoothing": 0.1}, "no labels to smooth"),
         (numbers, {"balance": "weights"}, "no classes to balance"),
-        (numbers, {"head": "linear"}, "leave out --head"),
-        (tags, {"balance": "sampling"}, "Use --balance weights"),
-        (numbers, {"snapshots": 2}, "Leave out --snapshots"),
+        (numbers, {"head": "linear"}, "leave out head"),
+        (tags, {"balance": "sampling"}, "Use balance='weights'"),
+        (numbers, {"snapshots": 2}, "Leave out snapshots"),
         (tags, {"model": nn.Sequential(tiny_net(2), nn.Softmax(1))}, "ends in a softmax"),
         (masks, {}, "answers for each image, and the data labels each pixel"),
         (masks, {"model": nn.Conv2d(3, 2, 2, 2)}, "masks of 16x16 for images of 32x32"),
         (data, {"model": UNet(3)}, "answers for each pixel"),
+        (data, {"model": nn.Sequential(tiny_net(), TWICE_IN_TRAINING)}, "deep supervision"),
         (data, {"task": "regression"}, "class folders"),
     ]:
         with pytest.raises(BranchifyError, match=message):

@@ -2,7 +2,6 @@ import csv
 import json
 import math
 import sys
-from contextlib import nullcontext
 
 import pytest
 import scipy
@@ -15,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import branchify
 from branchify import BranchifyError, Evaluation, TrainingResult
 from branchify.data import images
-from branchify.workflows.train.loop import Trainer
+from branchify.loop import TrainingLoop
 from branchify.workflows.train.recipe import PRESETS, fitted_to_run
 from tests.support import Apply, same_weights
 from tests.training.support import FACTORY, make_folder, on_a_cpu, tiny_net, train
@@ -75,10 +74,7 @@ def test_evaluating_an_unsplit_training_folder_leaves_out_what_was_trained_on(tm
     result = train(make_folder(tmp_path / "data", images=20), tmp_path / "run", epochs=0, n=1)
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     assert branchify.evaluate(tmp_path / "run", moved).names == result.evaluation.names
-    with pytest.warns(UserWarning, match="all are scored"):
-        assert (
-            len(branchify.evaluate(tmp_path / "run", make_folder(tmp_path / "new", 20, seed=5)).names) == 60
-        )
+    assert len(branchify.evaluate(tmp_path / "run", make_folder(tmp_path / "new", 20, seed=5)).names) == 60
     with pytest.raises(BranchifyError, match="does not know the class 'rde'"):
         branchify.evaluate(tmp_path / "run", make_folder(tmp_path / "typo/val", 1, {"rde": (0, 0, 0)}).parent)
 
@@ -139,8 +135,11 @@ def test_verdict_weighs_the_gain_against_chance(won, lost, words):
     [
         ({"epochs": -1}, "epochs must be"),
         ({"patience": 0}, "patience must be"),
-        ({"patience": 2, "snapshots": 2}, "one of --patience and --snapshots"),
-        ({"key": "model"}, "with --checkpoint"),
+        ({"patience": 2, "snapshots": 2}, "one of patience= and snapshots="),
+        ({"key": "model"}, "as checkpoint="),
+        ({"workers": -1}, "workers must be"),
+        ({"crop_mode": "fill"}, "crop_mode must be"),
+        ({"model": None}, "Give a model"),
         ({"mean": (0.5, 0.5)}, "one for each of the 3 channels"),
         ({"std": (0,)}, "above 0"),
         ({"balance": "even"}, "balance must be"),
@@ -194,6 +193,16 @@ def test_the_default_recipe_suits_the_run_and_keeps_what_was_given(images, chang
     assert (recipe.batch_size, recipe.lr, recipe.warmup) == expected
 
 
+def test_the_starts_score_comes_first_and_names_stay_text(tmp_path, capsys):
+    data = make_folder(tmp_path / "data", 8, {"\x1b[2J": (0, 0, 200), "red": (200, 0, 0)})
+    start = train(data, tmp_path / "start", epochs=0, n=2).evaluation.scores()
+    capsys.readouterr()
+    train(data, tmp_path / "run", epochs=1, n=2)
+    *_, before, after = (said := capsys.readouterr().err).splitlines()
+    assert "at the start" in before and before.endswith(f"nll {start['nll']:.4f}") and "epoch 1/1" in after
+    assert "\x1b" not in said and "\\x1b[2J" in said
+
+
 def test_a_run_inside_its_data_is_no_class(tmp_path):
     data = make_folder(tmp_path, images=3)
     train(data, data / "runs/first", epochs=0, n=1)
@@ -207,13 +216,13 @@ def test_a_step_reads_no_value_back_from_the_device(data, tmp_path, monkeypatch)
             operators.add(operator.overloadpacket.__name__)
             return operator(*args, **kwargs or {})
 
-    def watched(trainer, index, *batch, step=Trainer._step):
+    def watched(loop, *arguments, step=TrainingLoop.step):
         assert torch.backends.cudnn.benchmark
-        with Reads() if index == 0 else nullcontext():  # the last step writes a snapshot
-            return step(trainer, index, *batch)
+        with Reads():
+            return step(loop, *arguments)
 
     operators = set()
-    monkeypatch.setattr(Trainer, "_step", watched)
+    monkeypatch.setattr(TrainingLoop, "step", watched)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     train(data, tmp_path, epochs=1, batch_size=24, balance="weights", head="linear", snapshots=1)
     assert "convolution_backward" in operators

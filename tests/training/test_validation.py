@@ -23,7 +23,9 @@ def scripted(monkeypatch):
         write(folder, model, state)
 
     def script(*scores):
-        rows = iter({"accuracy": accuracy, "nll": nll} for accuracy, nll in scores)
+        rows = iter(
+            {"accuracy": accuracy, "nll": nll} for accuracy, nll in [(0, 9), *scores]
+        )  # the start's first
         monkeypatch.setattr(Evaluation, "scores", lambda _: next(rows))
         monkeypatch.setattr(RunFolder, "write_checkpoint", keep)
         return weights
@@ -49,8 +51,6 @@ def test_the_best_epoch_is_kept_beside_the_last(scripted, data, tmp_path):
     assert result.best_epoch == 3
     assert_holds(tmp_path / "best.safetensors", weights[2])
     assert_holds(tmp_path / "model.safetensors", weights[3])
-    assert ModelInfo.of(branchify.load(tmp_path / "best.safetensors")).chosen_on
-    assert ModelInfo.of(result.model).chosen_on is None
 
 
 def test_patience_stops_the_run_and_returns_the_best_epoch_uncalibrated(scripted, plenty, tmp_path):
@@ -59,7 +59,6 @@ def test_patience_stops_the_run_and_returns_the_best_epoch_uncalibrated(scripted
     result = train(plenty, tmp_path, **options)
     assert (len(weights), result.best_epoch) == (4, 2)
     assert_holds(tmp_path / "model.safetensors", weights[1])
-    assert_holds(tmp_path / "checkpoint.safetensors", weights[3])
     assert result.predictor is None and "labels chose this epoch" in result.why_not_calibrated
     assert same_weights(train(plenty, tmp_path, resume=True, **options).model, result.model)
     assert len(weights) == 4
@@ -70,10 +69,7 @@ def test_test_images_choose_nothing(plenty, tmp_path):
     (data / "val").rename(data / "test")
     result = train(data, tmp_path / "a", epochs=1, n=1)
     assert result.best_epoch is None and result.predictor is None
-    assert {file.name for file in (tmp_path / "a").glob("*.safetensors")} == {
-        "model.safetensors",
-        "checkpoint.safetensors",
-    }
+    assert {file.name for file in (tmp_path / "a").glob("*.safetensors")} == {"model.safetensors"}
     stopped = train(data, tmp_path / "b", epochs=1, n=1, patience=1)
     assert stopped.best_epoch == 1 and {name.split("/")[0] for name in stopped.evaluation.names} == {"train"}
 

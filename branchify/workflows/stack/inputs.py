@@ -30,8 +30,8 @@ from branchify.workflows.preprocessing import (
     choose_preprocessing,
     known_preprocessing,
 )
-from branchify.workflows.train.course import answers_yes_or_no, output_shape
 from branchify.workflows.train.run_folder import RunFolder
+from branchify.workflows.train.setup.outputs import has_outputs_for, output_shape
 from branchify.zoo.by_name import build_for_training, is_library_name
 
 _TRAINING_IMAGES = 2048  # enough for norms' statistics, and for losses to a few percent
@@ -155,7 +155,7 @@ def _class_names(
     model: nn.Module, dataset: LabelledData, preprocessing: Preprocessing, order: str | None
 ) -> tuple[str, ...]:
     outputs, *_ = output_shape(model, preprocessing.input_size)
-    if outputs != len(dataset.classes) and not answers_yes_or_no(outputs, dataset):
+    if not has_outputs_for(dataset, outputs):
         raise BranchifyError(
             f"The model has {outputs} outputs, and the data {len(dataset.classes)} classes. "
             "Give the folder that it was trained from, with every class in it."

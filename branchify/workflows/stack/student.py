@@ -21,8 +21,8 @@ from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.options import check_options
 from branchify.rewrite.transform import transform
-from branchify.workflows.train.networks import last_stage
 from branchify.workflows.train.recipe import PRESETS
+from branchify.workflows.train.setup.networks import last_stage
 
 _NO_CLASS = "unlabelled"
 _FITTED_BATCHES = 16

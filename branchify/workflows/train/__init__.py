@@ -1,1 +1,1 @@
-"""Recipes, the training loop and the run folder."""
+"""`train`: `run.py` takes a run from its options to its files."""

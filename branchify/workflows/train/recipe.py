@@ -7,8 +7,8 @@ from typing import Any
 
 from branchify._utils.checks import MAX_BATCH, check_choice, check_count, check_number
 from branchify.errors import BranchifyError
+from branchify.loop import MAX_EPOCHS
 
-MAX_EPOCHS = 100_000
 MIXES = ("none", "cutmix", "mixup", "both")
 BALANCES = ("none", "weights", "sampling")
 
@@ -68,8 +68,6 @@ class Recipe:
         )
 
 
-RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))
-
 _CIFAR = Recipe("sgd", "cifar", "padded", epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, alpha=1)
 PRESETS = {
     "cifar": _CIFAR,
@@ -94,7 +92,9 @@ def make_recipe(preset: str, **changes: Any) -> Recipe:
 def recorded_recipe(settings: Mapping[str, Any]) -> tuple[str, Recipe]:
     """The preset's name and the recipe that a run began with."""
     try:
-        recipe = Recipe(**{name: settings[name] for name in RECIPE_FIELDS if name in settings})
+        recipe = Recipe(
+            **{each.name: settings[each.name] for each in fields(Recipe) if each.name in settings}
+        )
     except TypeError as error:
         raise BranchifyError(
             "The run's run.json lacks its recipe. Restore it, or start a new run."

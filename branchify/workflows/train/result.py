@@ -1,8 +1,10 @@
 """What `train` returns, and its verdict on branching."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from branchify._utils.pickling import stored
+from branchify.core.info import ModelInfo
 from branchify.metrics.evaluation import Evaluation, compare
 from branchify.metrics.paired import PairedComparison
 from branchify.nn.ensemble import Ensemble
@@ -33,6 +35,18 @@ class TrainingResult:
         if (comparison := self.comparison) is None:
             return None
         return f"{comparison.verdict('Branching', 'the plain model')} This is one seed."
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `branchify train --json` prints."""
+        plain, comparison = self.plain_evaluation, self.comparison
+        return {
+            "ensemble": self.evaluation.to_dict(),
+            **({} if plain is None else {"plain": plain.to_dict()}),
+            "verdict": self.verdict,
+            "comparison": comparison and comparison.to_dict(),
+            "best_epoch": self.best_epoch,
+            "calibration": None if self.predictor is None else ModelInfo.of(self.predictor).calibration,
+        }
 
     def __repr__(self) -> str:
         return f"TrainingResult({self.evaluation}, verdict={self.verdict!r})"

@@ -2,102 +2,105 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 import torch
 from lightning.fabric import Fabric
 
-from branchify.core.info import ModelInfo
 from branchify.data.datasets import locate
-from branchify.files.saving import load, save
-from branchify.metrics.evaluation import Evaluation
+from branchify.files.saving import load
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.predictor import Predictor
-from branchify.workflows.train.calibration import calibrate_result, why_not_calibrated
-from branchify.workflows.train.loop import Trainer
-from branchify.workflows.train.networks import Branching, make_network, with_fitted_outputs
-from branchify.workflows.train.options import TrainingOptions
-from branchify.workflows.train.prepare import Prepared, prepare
-from branchify.workflows.train.processes import on_first_process, own_torch_state
-from branchify.workflows.train.progress import announce
+from branchify.workflows.train.calibration import why_not_calibrated, write_predictor
+from branchify.workflows.train.messages import announce
+from branchify.workflows.train.options import Branching, TrainingOptions
 from branchify.workflows.train.result import TrainingResult
-from branchify.workflows.train.run_folder import PLAIN, RunFolder
+from branchify.workflows.train.run_folder import RunFolder
+from branchify.workflows.train.setup.networks import choose_branching, described, fitted_start, make_network
+from branchify.workflows.train.setup.prepare import Settings, Setup, prepare
+from branchify.workflows.train.setup.settings import settings_of
+from branchify.workflows.train.steps.processes import on_first_process, own_torch_state
+from branchify.workflows.train.steps.trainer import Trainer
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainingJob:
-    """One network of the run, in a folder of its own."""
+    """One network of the run."""
 
-    folder: RunFolder
     branching: Branching
-    network: Ensemble | None = None  # None while it is in the folder's checkpoint
-    best_epoch: int | None = None
+    network: Ensemble
 
 
 def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
-    folder = RunFolder(options.out)
-    folder.check_usable(options.resume, options.overwrite)
+    home = RunFolder(options.out)
+    home.check_usable(options.resume, options.overwrite)
+    folder = home.to_resume() if options.resume else home
+    earlier = folder.read_settings() if options.resume and folder.settings_file.exists() else {}
     with own_torch_state(fabric.device), ExitStack() as held:
-        prepared = prepare(options, folder)
-        jobs = _make_jobs(options, prepared, fabric.device)
-        fabric.launch()
-        claim = folder.claimed(options.resume, options.overwrite)
-        on_first_process(fabric, partial(held.enter_context, claim))
-        on_first_process(fabric, partial(announce, prepared.course, prepared.source))
-        evaluation, *plain = (_train(job, options, prepared, fabric) for job in jobs)
+        torch.default_generator.manual_seed(options.seed)
+        setup = prepare(options, folder, earlier)
+        job, *plain_jobs = _make_jobs(options, setup, folder, earlier, fabric.device)
 
-        model = cast(Ensemble, jobs[0].network)
-        predictor, reason = None, why_not_calibrated(model, prepared.course)
-        if reason is None:
-            on_first_process(fabric, partial(calibrate_result, model, prepared.course, folder))
-            predictor = cast(Predictor, load(folder.predictor_file, prepared.source.own_layers))
-    plain_evaluation = plain[0] if plain else None
+        fabric.launch()
+        on_first_process(fabric, partial(held.enter_context, home.claimed(options.resume, options.overwrite)))
+        if options.overwrite and fabric.broadcast(home.settings_file.exists()):
+            folder = home.replacement
+        on_first_process(fabric, partial(announce, setup))
+        trainer = _trainer(job, folder, options, setup, fabric)
+        evaluation, model, plain_evaluation = trainer.fit(), trainer.model, None
+        for plain in plain_jobs:
+            plain_evaluation = _trainer(plain, folder.plain, options, setup, fabric).fit()
+
+        # A finished run that is resumed keeps its predictor, which may be one that the user made.
+        has_predictor = fabric.broadcast(folder.predictor_file.exists())
+        reason = None if has_predictor else why_not_calibrated(model, setup)
+        if reason is None and not has_predictor:
+            on_first_process(fabric, partial(write_predictor, model, setup, folder))
+        if folder is not home:
+            on_first_process(fabric, home.take_replacement)
+        predictor = None if reason else cast(Predictor, load(home.predictor_file, setup.start.own_layers))
     return TrainingResult(
         model.cpu(),
         evaluation,
         plain_evaluation,
         fabric.is_global_zero,
-        jobs[0].best_epoch,
+        trainer.best_epoch,
         predictor,
         reason,
     )
 
 
-def _make_jobs(options: TrainingOptions, prepared: Prepared, device: torch.device) -> list[TrainingJob]:
-    source, branching = prepared.source, prepared.branching
-    jobs = [TrainingJob(RunFolder(options.out), branching)]
+def _make_jobs(
+    options: TrainingOptions, setup: Setup, folder: RunFolder, earlier: Settings, device: torch.device
+) -> list[TrainingJob]:
+    """The ensemble, and with `compare` the plain model."""
+    start = cache(partial(fitted_start, setup, device))
+
+    def network(own_folder: RunFolder, branching: Branching) -> Ensemble:
+        if options.resume and (saved := own_folder.latest_network()):
+            return cast(Ensemble, load(saved, setup.start.own_layers))
+        return make_network(start(), branching, setup, options.seed)
+
+    branching = choose_branching(options, setup, earlier)
+    jobs = [TrainingJob(branching, network(folder, branching))]
     if options.compare:
         # One plain branch is the source with every benefit that the ensemble has, such as rescaled weights.
-        init = "inherit" if source.is_trained and branching.init == "fresh" else branching.init
-        jobs.append(
-            TrainingJob(
-                RunFolder(options.out / PLAIN), replace(branching, groups=(1,), init=init, head="mean")
-            )
-        )
-    if new := [job for job in jobs if not (options.resume and job.folder.checkpoint_file.exists())]:
-        model = with_fitted_outputs(source, prepared.course, device)
-        for job in new:
-            job.network = make_network(model, source.is_trained, job.branching, prepared.course, options.seed)
+        init = "inherit" if setup.start.is_trained and branching.init == "fresh" else branching.init
+        plain = replace(branching, groups=(1,), init=init, head="mean")
+        jobs.append(TrainingJob(plain, network(folder.plain, plain)))
     return jobs
 
 
-def _train(job: TrainingJob, options: TrainingOptions, prepared: Prepared, fabric: Fabric) -> Evaluation:
-    folder, own_layers = job.folder, prepared.source.own_layers
+def _trainer(
+    job: TrainingJob, folder: RunFolder, options: TrainingOptions, setup: Setup, fabric: Fabric
+) -> Trainer:
     precision = fabric.strategy.precision.precision
-    settings = {**prepared.settings, **asdict(job.branching), "precision": precision}
+    settings = settings_of(options, setup) | asdict(job.branching) | {"precision": precision}
     on_first_process(fabric, partial(folder.start, settings, locate(options.data), options.resume))
-    if job.network is None or folder.checkpoint_file.exists():
-        job.network = cast(Ensemble, load(folder.checkpoint_file, own_layers))
-
-    trainer = Trainer(fabric, job.network, prepared.course, options, folder)
-    evaluation = trainer.fit("plain" if job.branching.groups == (1,) else "ensemble")
-    job.best_epoch = trainer.best_epoch
-    if options.patience is not None and job.best_epoch is not None:
-        best = load(folder.best_file, own_layers)
-        job.network.load_state_dict(best.state_dict())
-        ModelInfo.of(best).attach_to(job.network)
-        evaluation = trainer.validate()
-    job.network.to(memory_format=torch.contiguous_format).eval().zero_grad()
-    on_first_process(fabric, partial(save, job.network, folder.model_file))
-    return evaluation
+    network = job.network
+    if saved := folder.latest_network():  # read again, since another process may have gone on meanwhile
+        network = cast(Ensemble, load(saved, setup.start.own_layers))
+    if saved == folder.checkpoint_file:
+        described(network, setup)  # that of an earlier release has no record of its images
+    return Trainer(fabric, network, setup, options, folder)

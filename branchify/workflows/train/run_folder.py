@@ -3,9 +3,12 @@
 import csv
 import io
 import json
+import shutil
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -17,14 +20,14 @@ from branchify.core.info import ModelInfo
 from branchify.errors import BranchifyError, summarise
 from branchify.files.run_files import FORMAT_VERSION, History, RunFiles
 from branchify.files.saving import to_bytes
+from branchify.files.tensor_files import metadata_of
 from branchify.stacking.collect import PATTERN
 from branchify.workflows.train.recipe import recorded_recipe
 
-PLAIN = "plain"  # the folder of the run that --compare adds
 _OPTIMIZER = "optimizer."
 _LOCK = ".lock"
 # What runs did before these settings were recorded.
-_UNRECORDED = {"task": "multiclass", "head": "mean"}
+_UNRECORDED = {"task": "multiclass", "head": "mean", "unseen": False}
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,30 @@ class ResumeState:
 
 
 class RunFolder(RunFiles):
+    @property
+    def plain(self) -> "RunFolder":
+        """The run that `compare` adds."""
+        return RunFolder(self.path / "plain")
+
+    @property
+    def replacement(self) -> "RunFolder":
+        """Where a run that overwrites this one stays until it is finished."""
+        return RunFolder(self.path / ".replacement")
+
+    def to_resume(self) -> "RunFolder":
+        new = self.replacement
+        return new if new.settings_file.exists() and new.latest_network() else self
+
+    def latest_network(self) -> Path | None:
+        return next((file for file in (self.model_file, self.checkpoint_file) if file.exists()), None)
+
     def check_usable(self, resume: bool, overwrite: bool) -> None:
         """Changes nothing, so it can come before the slow steps."""
-        if resume and overwrite:
-            raise BranchifyError("Choose one of --resume and --overwrite.")
         if self.settings_file.exists():
             self.read_settings()
             if not resume and not overwrite:
                 raise BranchifyError(
-                    f"{self.path} holds a run already. Pass --resume to go on with it, --overwrite to "
+                    f"{self.path} holds a run already. Pass resume=True to go on with it, overwrite=True to "
                     "replace it, or choose another folder."
                 )
         elif self.path.is_file() or any(not item.name.startswith(".") for item in self.path.glob("*")):
@@ -72,6 +90,8 @@ class RunFolder(RunFiles):
             ) from error
         try:
             self.check_usable(resume, overwrite)  # a run may have come and gone since the first look
+            if self.replacement.model_file.exists() and not self.replacement.settings_file.exists():
+                self._move_in(self.replacement)  # a kill came between the first file and the last
             yield
         finally:
             lock.release()
@@ -89,7 +109,7 @@ class RunFolder(RunFiles):
         settings = json.loads(json.dumps(settings))
         if resuming := resume and self.settings_file.exists():
             self._require_same(settings)
-        else:
+        if not resuming or not self.latest_network():
             self._clear()
             self._make()
         document = {"format_version": FORMAT_VERSION, "data": data, **settings}
@@ -107,58 +127,107 @@ class RunFolder(RunFiles):
             was = ", ".join(f"{name} was {earlier.get(name)!r}" for name in changed)
             raise BranchifyError(
                 f"{self.path} was started with other settings: {was}. Resume with those, or start a new run. "
-                f"To go on from its weights, give --checkpoint {self.checkpoint_file} and another --out."
+                "To go on from its weights, give them as checkpoint=, and another out=."
             )
+
+    def take_replacement(self) -> None:
+        self._clear()
+        self.replacement.settings_file.replace(self.settings_file)
+        self._move_in(self.replacement)
+
+    def _move_in(self, other: "RunFolder") -> None:
+        """The model comes last, since it marks the run as finished."""
+        files = (file for file in other.path.rglob("*") if file.is_file())
+        for file in sorted(files, key=lambda file: file == other.model_file):
+            target = self.path / file.relative_to(other.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if file.name == self.metrics_file.name:
+                _write_if_possible(target, file.read_bytes())
+            else:
+                file.replace(target)
+        shutil.rmtree(other.path)
 
     def _clear(self) -> None:
-        """Files that the user added stay."""
-        if (plain := RunFolder(self.path / PLAIN)).settings_file.exists():
-            plain._clear()
-            plain.settings_file.unlink()
-        results = self.model_file, self.best_file, self.predictor_file, self.stack_file
-        for file in (*results, self.checkpoint_file, self.metrics_file):
-            file.unlink(missing_ok=True)
-        self.clear_snapshots()
+        """Files that the user added stay, whatever their names."""
+        if not self.settings_file.exists():
+            return
+        if self.plain.settings_file.exists():
+            self.plain._clear()
+            self.plain.settings_file.unlink()
+        stacks = [self.stack_file] if self.read_settings().get("snapshots") else []
+        models = self.model_file, self.checkpoint_file, self.best_file, self.predictor_file, *stacks
+        for file in (*models, *self.snapshots.glob(PATTERN)):
+            if any(key.startswith("branchify.") for key in metadata_of(file)):
+                file.unlink()
+        with suppress(OSError):
+            self.metrics_file.unlink()
 
-    def clear_snapshots(self) -> None:
-        for file in self.snapshots.glob(PATTERN):
-            file.unlink()
-
-    def write_checkpoint(self, model: nn.Module, checkpoint: ResumeState) -> None:
+    def write_checkpoint(self, model: nn.Module, state: ResumeState) -> None:
         """It is a saved model too, so that resuming does not depend on what `transform` would build today."""
-        notes = {name: json.dumps(value) for name, value in vars(checkpoint).items() if name != "optimizer"}
-        tensors = {_OPTIMIZER + key: tensor for key, tensor in checkpoint.optimizer.items()}
-        write_atomically(self.checkpoint_file, to_bytes(model, tensors, notes))
+        write_atomically(self.checkpoint_file, _with_state(model, state))
 
-    def write_best(self, model: nn.Module, data_fingerprint: str) -> None:
-        """The file says which labels chose it, since a calibration on the same would promise too much."""
-        info = ModelInfo.of(model)
+    def write_best(self, model: nn.Module, info: ModelInfo) -> None:
+        own = ModelInfo.of(model)
         try:
-            write_atomically(
-                self.best_file, to_bytes(info.with_changes(chosen_on=data_fingerprint).attach_to(model))
-            )
+            write_atomically(self.best_file, to_bytes(info.attach_to(model)))
         finally:
-            info.attach_to(model)
+            own.attach_to(model)
+
+    def finish(self, model: nn.Module, state: ResumeState) -> None:
+        """The result takes the history over from the checkpoint, which is several times its size."""
+        if not self.model_file.exists():
+            self.predictor_file.unlink(missing_ok=True)  # of an earlier epoch
+            write_atomically(self.model_file, _with_state(model, state))
+        if state.history and self._epochs_in_metrics() < len(state.history):
+            self.write_metrics(state.history)
+        if "history" in metadata_of(self.model_file):
+            self.checkpoint_file.unlink(missing_ok=True)
 
     def read_checkpoint(self) -> ResumeState:
-        if not self.checkpoint_file.exists():
+        """Of a finished run, the history and the best epoch."""
+        file = self.model_file if "history" in metadata_of(self.model_file) else self.checkpoint_file
+        if not file.exists():
             return ResumeState()
         try:
-            with safe_open(self.checkpoint_file, framework="pt") as file:
-                history, precision = (json.loads(file.metadata()[key]) for key in ("history", "precision"))
-                collector = json.loads(file.metadata().get("collector", "{}"))
-                best_epoch = json.loads(file.metadata().get("best_epoch", "null"))
-                keys = (key for key in file.offset_keys() if key.startswith(_OPTIMIZER))
-                tensors = {key.removeprefix(_OPTIMIZER): file.get_tensor(key).clone() for key in keys}
+            with safe_open(file, framework="pt") as opened:
+                notes = opened.metadata()
+                history, precision = (json.loads(notes[key]) for key in ("history", "precision"))
+                collector = json.loads(notes.get("collector", "{}"))
+                best_epoch = json.loads(notes.get("best_epoch", "null"))
+                keys = (key for key in opened.offset_keys() if key.startswith(_OPTIMIZER))
+                tensors = {key.removeprefix(_OPTIMIZER): opened.get_tensor(key).clone() for key in keys}
             return ResumeState(history, tensors, precision, collector, best_epoch)
         except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise BranchifyError(
-                f"{self.checkpoint_file} is damaged ({summarise(error)}). Restore it, or start a new run."
+                f"{file} is damaged ({summarise(error)}). Restore it, or start a new run."
             ) from error
+
+    def _epochs_in_metrics(self) -> int:
+        try:
+            return len(self.metrics_file.read_bytes().splitlines()) - 1
+        except OSError:
+            return 0
 
     def write_metrics(self, history: History) -> None:
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(key for row in history for key in row)))
         writer.writeheader()
         writer.writerows(history)
-        write_atomically(self.metrics_file, text.getvalue().encode())
+        _write_if_possible(self.metrics_file, text.getvalue().encode())
+
+
+def _with_state(model: nn.Module, state: ResumeState) -> bytes:
+    notes = {name: json.dumps(value) for name, value in vars(state).items() if name != "optimizer"}
+    return to_bytes(model, {_OPTIMIZER + key: tensor for key, tensor in state.optimizer.items()}, notes)
+
+
+def _write_if_possible(metrics_file: Path, content: bytes) -> None:
+    """On Windows a file that a spreadsheet shows cannot be replaced. That is no reason to lose a run."""
+    try:
+        write_atomically(metrics_file, content)
+    except BranchifyError:
+        warnings.warn(
+            f"{metrics_file} cannot be written, and is out of date. Close it, and it is written after the "
+            "next epoch, or when you resume the run.",
+            stacklevel=2,
+        )

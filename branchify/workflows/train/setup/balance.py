@@ -12,9 +12,9 @@ _COUNTED_AT_ONCE = 64  # masks
 
 def check_balance(balance: str, task: Task, has_masks: bool) -> None:
     if balance != "none" and task.kind == "regression":
-        raise BranchifyError("Numbers have no classes to balance. Leave out --balance.")
+        raise BranchifyError("Numbers have no classes to balance. Leave out balance.")
     if balance == "sampling" and (task.kind == "multilabel" or has_masks):
-        raise BranchifyError("--balance sampling needs one class for each image. Use --balance weights.")
+        raise BranchifyError("balance='sampling' needs one class for each image. Use balance='weights'.")
 
 
 def count_classes(images: Images, task: Task, classes: int, has_masks: bool) -> tuple[Tensor, int]:

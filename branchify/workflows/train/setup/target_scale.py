@@ -9,30 +9,27 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import private_copy
+from branchify.core.classifier import Weighted, classifier_layers, rows_of
 from branchify.core.running import answer_to
-from branchify.workflows.train.last_layers import Weighted, last_layers, rows_of
 
 
 @dataclass(frozen=True)
-class Units:
+class TargetScale:
     """Each column's mean and deviation over the training images."""
 
     mean: Tensor
     std: Tensor
 
     @classmethod
-    def of(cls, targets: Tensor) -> "Units":
+    def of(cls, targets: Tensor) -> "TargetScale":
         std, mean = torch.std_mean(targets.double(), 0, correction=0)
         return cls(mean.float(), std.where(std > 0, 1).float())
 
-    def to(self, device: torch.device) -> "Units":
-        return Units(self.mean.to(device), self.std.to(device))
+    def to(self, device: torch.device) -> "TargetScale":
+        return TargetScale(self.mean.to(device), self.std.to(device))
 
     def standardise(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.std
-
-    def inverse(self) -> "Units":
-        return Units(-self.mean / self.std, 1 / self.std)
 
     def fold_into(self, layers: list[Weighted]) -> None:
         """Layers that gave standardised numbers then give real ones."""
@@ -42,17 +39,17 @@ class Units:
 
     @contextmanager
     def taken_out_of(self, layers: list[Weighted]) -> Iterator[None]:
-        self.inverse().fold_into(layers)
+        TargetScale(-self.mean / self.std, 1 / self.std).fold_into(layers)
         try:
             yield
         finally:
             self.fold_into(layers)
 
 
-def can_hold_units(model: nn.Module, size: InputSize) -> bool:
-    """Whether the outputs follow the last layers' biases, with no activation in between."""
+def can_hold_scale(model: nn.Module, size: InputSize) -> bool:
+    """Whether the outputs follow the classifiers' biases, with no activation in between."""
     probe, blank = private_copy(model).float().eval(), torch.zeros(2, *size)
-    biases = [layer.bias for layer in last_layers(probe, size)]
+    biases = [layer.bias for layer in classifier_layers(probe, size)]
     before = answer_to(probe, blank).logits
     for shift, total in ((100, 100), (-200, -100)):
         for bias in biases:

@@ -1,4 +1,4 @@
-"""`train --snapshots`: the cycles of a run."""
+"""The cycles of a run that takes snapshots."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from branchify._utils.checks import check_count
 from branchify.errors import BranchifyError
 from branchify.stacking.collect import Collector, check_positions, cyclic_factor
 from branchify.stacking.listing import MAX_CHECKPOINTS
+from branchify.workflows.train.options import SnapshotOptions
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,17 @@ class Cycles:
         return cyclic_factor(max(step - self.spare_steps, 0), self.length)
 
     def collector(self, model: nn.Module, folder: Path, validate: Callable[[], float]) -> Collector:
-        positions = {"mid": self.mid, "offset": self.offset, "window": self.window}
-        return Collector(model, folder, self.length, **positions, validate=validate if self.window else None)  # type: ignore[arg-type]
+        chooses = validate if self.window else None
+        return Collector(
+            model, folder, self.length, mid=self.mid, offset=self.offset, window=self.window, validate=chooses
+        )
 
 
-def plan_cycles(snapshots: int, steps: int, mid: bool, offset: int, window: int) -> Cycles | None:
+def plan_cycles(options: SnapshotOptions, steps: int) -> Cycles | None:
+    snapshots, mid, offset, window = options.count, options.mid, options.offset, options.window
     if not check_count("snapshots", snapshots, MAX_CHECKPOINTS // 2, least=0):
         if mid or offset or window:
-            raise BranchifyError("The other snapshot options need --snapshots, the number of cycles.")
+            raise BranchifyError("The other snapshot options need snapshots=, the number of cycles.")
         return None
     if steps < 2 * snapshots:
         raise BranchifyError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from branchify._utils.checks import check_choice, check_count
+from branchify._utils.introspect import best_device
 from branchify.errors import BranchifyError, missing_extra, summarise
 
 if TYPE_CHECKING:
@@ -28,11 +29,12 @@ def make_fabric(devices: int, nodes: int, precision: str) -> "Fabric":
     on_gpu = torch.cuda.is_available()
     check_count("devices", devices, torch.cuda.device_count() if on_gpu else 64)
     check_count("nodes", nodes, 1024)
+    on_apple_gpu = best_device().type == "mps" and devices * nodes == 1  # it has no DDP
     if check_choice("precision", precision, PRECISIONS) == "auto":
         has_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bf16-mixed" if has_bfloat16 else "16-mixed" if on_gpu else "32-true"
     return Fabric(
-        accelerator="cuda" if on_gpu else "cpu",
+        accelerator="cuda" if on_gpu else "mps" if on_apple_gpu else "cpu",
         strategy="ddp" if devices * nodes > 1 else "auto",
         devices=devices,
         num_nodes=nodes,
@@ -71,7 +73,7 @@ def _cluster(devices: int, nodes: int) -> "ClusterEnvironment":
         return environments.LightningEnvironment()
     if started != devices * nodes:
         raise BranchifyError(
-            f"{launcher} started {started} processes, and --devices {devices} with --nodes {nodes} needs "
+            f"{launcher} started {started} processes, and devices={devices} with nodes={nodes} needs "
             f"{devices * nodes}. Start one process for each device."
         )
     try:
@@ -99,7 +101,7 @@ def own_torch_state(device: torch.device) -> Iterator[None]:
     """A run seeds torch and lets cuDNN time its kernels, and must leave both as its caller had them."""
     cudnn, benchmark_before = torch.backends.cudnn, torch.backends.cudnn.benchmark
     wants_repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         cudnn.benchmark = benchmark_before or not wants_repeatable
         try:
             yield
@@ -113,8 +115,10 @@ def seed_own_device(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, so that the CPU prepares the next batch while the GPU works."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

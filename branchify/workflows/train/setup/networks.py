@@ -1,0 +1,140 @@
+"""From the start to the networks that a run trains, with all that they record."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from branchify._utils.checks import InputSize
+from branchify._utils.introspect import private_copy
+from branchify.core.classifier import classifier_layers
+from branchify.core.info import ModelInfo
+from branchify.core.seen import SeenImages
+from branchify.core.task import Task
+from branchify.data.digests import digests_of
+from branchify.errors import BranchifyError
+from branchify.files.saving import to_bytes
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.heads import AttentionHead, LinearHead
+from branchify.rewrite.options import check_options
+from branchify.rewrite.transform import transform
+from branchify.workflows.train.options import Branching, TrainingOptions
+from branchify.workflows.train.setup.classes import fit_to_labels
+from branchify.workflows.train.setup.prepare import Settings, Setup
+
+_FEWEST_TO_FIT, _FITTED_IMAGES = 100, 1024
+_PROBED_IMAGES, _PROBED_FOR_A_CLASS = 2048, 10
+
+
+def choose_branching(options: TrainingOptions, setup: Setup, earlier: Settings) -> Branching:
+    """`init` is None for a start that is an ensemble already."""
+    given, start = options.branching, setup.start
+    if isinstance(start.model, Ensemble):
+        return _branching_of(start.model, options)
+    chosen = replace(given, groups=given.groups or check_options().groups, head=given.head or "mean")
+    if earlier:
+        return replace(
+            chosen, split=given.split or earlier.get("split"), init=given.init or earlier.get("init")
+        )
+    only_scores = chosen.groups == (1,) and not setup.recipe.epochs
+    can_fit = not only_scores and len(setup.train) >= _FEWEST_TO_FIT
+    init = given.init or ("fresh" if not start.is_trained else "fit" if can_fit else "inherit")
+    if given.split is None and init != "fresh" and not setup.dataset.has_masks:
+        chosen = replace(chosen, split=last_stage(start.model, chosen.groups, setup.preprocessing.input_size))
+    return replace(chosen, init=init)
+
+
+def last_stage(model: nn.Module, groups: tuple[int, ...] | None, size: InputSize) -> str | None:
+    """Where trained branches start, so that most trained layers stay whole. None if they do not fit."""
+    planned = partial(transform, private_copy(model, "meta"), input_size=size, seed=0)
+    try:
+        stages = [stage.name for stage in planned(n=1).plan.stages if stage.name != "classifier"]
+        return planned(groups=groups, split=stages[-1]).plan.split
+    except BranchifyError:
+        return None
+
+
+def _branching_of(ensemble: Ensemble, options: TrainingOptions) -> Branching:
+    head = {LinearHead: "linear", AttentionHead: "attention"}.get(type(ensemble.head), "mean")
+    branching = Branching(ensemble.plan.groups, ensemble.plan.split, None, head)
+    for name, own in asdict(branching).items():
+        if getattr(options.branching, name) not in (None, own):
+            keyword = "n= and groups=" if name == "groups" else name
+            raise BranchifyError(
+                f"The model is an ensemble already, and keeps its branches. Leave out {keyword}."
+            )
+    if options.compare:
+        raise BranchifyError(
+            "The model is an ensemble, so there is no plain one to train. Leave out compare."
+        )
+    return branching
+
+
+def fitted_start(setup: Setup, device: torch.device) -> nn.Module:
+    """A copy of the start on the device. A new last layer is first fitted to the trained features."""
+    model, scale = private_copy(setup.start.model, device), setup.target_scale
+    if not setup.start.has_new_outputs:
+        return model
+    layers = classifier_layers(model, setup.preprocessing.input_size)
+    if all(isinstance(layer, nn.Linear) for layer in layers) and not setup.dataset.has_masks:
+        batches = setup.unaugmented(max(_PROBED_IMAGES, _PROBED_FOR_A_CLASS * len(setup.dataset.classes)))
+        as_target = scale.standardise if scale else setup.as_target
+        fit_to_labels(model, layers, ((x, as_target(y)) for x, y in batches), Task(setup.task.kind))
+    if scale:
+        scale.fold_into(layers)
+    return model
+
+
+def make_network(model: nn.Module, branching: Branching, setup: Setup, seed: int) -> Ensemble:
+    """On the CPU, from what `fitted_start` gave."""
+    size = setup.preprocessing.input_size
+    if not isinstance(model, Ensemble):
+        arguments: dict[str, Any] = asdict(branching) | {"input_size": size, "seed": seed}
+        if branching.init == "fit":
+            arguments["data"] = setup.unaugmented(_FITTED_IMAGES)
+        model = transform(model, **arguments)
+    network = private_copy(model, "cpu")
+    if setup.target_scale and (not setup.start.is_trained or branching.init == "fresh"):
+        setup.target_scale.fold_into(classifier_layers(network, size))
+    described(network, setup)
+    to_bytes(network)  # a model that cannot be saved is refused now, not after an epoch
+    return network
+
+
+def described(network: Ensemble, setup: Setup) -> Ensemble:
+    """Gives it what it takes to apply it, and the record of every image that it owes something to."""
+    info, dataset, validation = ModelInfo.of(network), setup.dataset, setup.validation
+    learned = dataset.splits["train"] + validation.samples * validation.may_be_learned
+    picks_snapshots = setup.cycles is not None and setup.cycles.window > 0
+    own = ModelInfo(
+        learned_from=SeenImages.of(digests_of(learned)),
+        chosen_by=chosen_by_validation(setup).chosen_by if picks_snapshots else None,
+    )
+    teachers = [ModelInfo.of(setup.teacher.model)] if setup.teacher else []
+    info = info.having_seen(own, setup.start.seen, *teachers).with_changes(
+        class_names=dataset.classes,
+        preprocessing=setup.preprocessing,
+        task=setup.task,
+        label_columns=dataset.label_columns,
+        mask_values=dataset.mask_values,
+        ignored_value=dataset.ignored_value,
+        pretrained_cfg=_timm_config(info.pretrained_cfg, setup),
+        default_cfg=_timm_config(info.default_cfg, setup),
+    )
+    return info.attach_to(network)
+
+
+def chosen_by_validation(setup: Setup) -> ModelInfo:
+    """For a model that the validation labels picked. A promise that rested on them would be too hopeful."""
+    return ModelInfo(chosen_by=SeenImages.of(digests_of(setup.validation.samples)))
+
+
+def _timm_config(config: dict[str, Any] | None, setup: Setup) -> dict[str, Any] | None:
+    """timm's own tools read this, so it must describe the model as it is now."""
+    if config is None:
+        return None
+    kept = {key: value for key, value in config.items() if not key.startswith("test_")}
+    images = setup.preprocessing.timm_arguments() | {"crop_mode": setup.preprocessing.crop_mode}
+    return kept | images | {"num_classes": setup.outputs}

@@ -1,0 +1,1 @@
+"""What happens between the first step and the last."""
