@@ -87,7 +87,8 @@ def train(
     precision: Annotated[str, _run("32-true, bf16-mixed or 16-mixed.", "mixed on a GPU")] = "auto",
 ) -> None:
     """Branch a model and train it on labelled images."""
-    from branchify.workflows.stack.stack_files import StackOptions, stack_files
+    from branchify.workflows.stack.options import StackOptions
+    from branchify.workflows.stack.stack import stack_saved
     from branchify.workflows.train.train import train as run_training
     from branchify.zoo.by_name import is_file, is_library_name
 
@@ -148,7 +149,7 @@ def train(
     if snapshots:
         factory = model if model and not is_library_name(model) and not is_file(model) else None
         with redirect_stdout(sys.stderr):
-            stacked = stack_files(str(out), [], StackOptions(source=factory))
+            stacked = stack_saved(str(out), [], StackOptions(source=factory))
         document["stack"] = stacked.document
         if not as_json:
             print_text(f"\n{stacked.text}")

@@ -1,5 +1,7 @@
 """Measure BatchNorm statistics anew, as averaged weights need."""
 
+from collections.abc import Collection
+
 from torch import nn
 
 from branchify.core.batches import Batches, read_batches
@@ -12,12 +14,13 @@ def batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
     return [module for module in model.modules() if isinstance(module, kind) and module.track_running_stats]
 
 
-def refresh_norms(model: nn.Module, data: Batches) -> None:
+def refresh_norms(model: nn.Module, data: Batches, frozen: Collection[nn.Module] = ()) -> None:
     """Set every BatchNorm's statistics, in place, from one pass over shuffled training batches.
 
     Dropout stays off, and each batch counts by its size. If the pass fails, nothing is changed.
+    Name as `frozen` the norms that kept fixed statistics in training: the weights have learned to need those.
     """
-    if not (norms := batch_norms(model)):
+    if not (norms := [norm for norm in batch_norms(model) if norm not in frozen]):
         return
     modes = {module: module.training for module in model.modules()}
     momenta = {norm: norm.momentum for norm in norms}

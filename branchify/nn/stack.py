@@ -11,7 +11,7 @@ from branchify.core.answer import Answer, Answering
 from branchify.core.info import ModelInfo
 from branchify.core.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.core.task import Task, TaskKind
-from branchify.core.task_finding import task_of
+from branchify.core.task_finding import recorded_task, task_of
 
 
 @stored
@@ -21,7 +21,7 @@ class Stack(Answering):
     noun = "a stack"
     weights: Tensor
     # The members' task, as plain values that a file can hold. Stacks of the first release have neither.
-    kind: TaskKind | None = "multiclass"  # None until the first batch shows it
+    kind: TaskKind | None = "multiclass"  # None if it was never settled
     members_give_probabilities = False
 
     def __init__(self, members: Iterable[nn.Module], weights: Tensor) -> None:
@@ -29,7 +29,7 @@ class Stack(Answering):
         self.members = nn.ModuleList(members)
         self.register_buffer("weights", weights)
         self.kind = None
-        if self.members and (task := ModelInfo.of(self.members[0]).task):
+        if self.members and (task := recorded_task(self.members[0])):
             self.settle(task)
 
     def settle(self, task: Task) -> None:
@@ -42,35 +42,42 @@ class Stack(Answering):
 
         With `members` nothing is mixed, and each tensor has a leading axis for the model.
         """
-        if self.kind is None and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            self.settle(task_of(self.members[0], x, assumed="multiclass"))
-        stacked = stack_members([self._with_logits(member(x), x.shape[0]) for member in self.members])
-        return stacked if members else self.combine(stacked)
+        task = self._members_task(x)
+        stacked = self._outputs(x, task)
+        return stacked if members else self.combine(stacked, task)
 
     def answer(self, x: Tensor, task: Task) -> Answer:
-        members = self(x, members=True)
-        return Answer.of(self.combine(members), task, x.shape[0], members)
+        theirs = self._members_task(x)
+        members = self._outputs(x, theirs)
+        return Answer.of(self.combine(members, theirs), task, x.shape[0], members)
 
     def built_for(self) -> Task | None:
         return self.kind and Task(self.kind)
 
-    def combine(self, members: Any) -> Any:
+    def combine(self, members: Any, task: Task | None = None) -> Any:
         """The main output is mixed as its task asks. Any others get their weighted mean."""
-        main = main_output(members)
+        main, mixing = main_output(members), task or Task(self.kind or "multiclass")
 
         def combined(one: Tensor) -> Tensor:
             if one is main:
-                return Task(self.kind or "multiclass").mix(one, self.weights)
+                return mixing.mix(one, self.weights)
             return Task("regression").mix(one, self.weights) if one.is_floating_point() else one[0]
 
         return map_outputs(combined, members)
 
-    def _with_logits(self, output: Any, batch: int) -> Any:
-        output = logits_of(output)
-        main = main_output(output)
-        task = Task(self.kind or "multiclass", gives_probabilities=self.members_give_probabilities)
-        logits = task.logits(with_batch_axis(main, batch))
-        return map_outputs(lambda one: logits if one is main else one, output)
+    def _members_task(self, x: Tensor) -> Task:
+        """A stack that was never settled has to look at a member on each call, which a trace cannot."""
+        if self.kind is None and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            return task_of(self.members[0], x, assumed="multiclass")
+        return Task(self.kind or "multiclass", gives_probabilities=self.members_give_probabilities)
+
+    def _outputs(self, x: Tensor, task: Task) -> Any:
+        def with_logits(output: Any) -> Any:
+            main = main_output(output)
+            logits = task.logits(with_batch_axis(main, x.shape[0]))
+            return map_outputs(lambda one: logits if one is main else one, output)
+
+        return stack_members([with_logits(logits_of(member(x))) for member in self.members])
 
 
 def logits_of(output: Any) -> Any:

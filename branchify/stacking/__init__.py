@@ -4,11 +4,11 @@ from branchify.core.norms import refresh_norms
 from branchify.nn.stack import Stack
 from branchify.stacking.collect import Collector, cyclic
 from branchify.stacking.combine import average, stack
-from branchify.stacking.compare import compare
 from branchify.stacking.comparison import Candidate, Comparison
 from branchify.stacking.distilling import distil
 from branchify.stacking.outputs import Outputs, run
 from branchify.stacking.reading import recorded_losses
+from branchify.stacking.trials import compare
 from branchify.stacking.weighting import weights
 
 __all__ = [

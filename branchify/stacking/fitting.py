@@ -6,11 +6,16 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from branchify.core.answer import Answer
+from branchify.core.task import Task
+from branchify.errors import BranchifyError
 from branchify.stacking.weighting import normalised, pruned
 
 _TOLERANCE = 1e-4
 _MOST_STEPS = 2000
+_MOST_LABELS = 2**18  # pixels and tags come in millions, and a few weights need far fewer
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,3 +73,28 @@ class MixedSquaredError(MixedLoss):
         wanted = torch.zeros(len(rows), dtype=torch.float64)
         wanted[-1] = 1
         return pruned(normalised(nnls(rows.numpy(), wanted.numpy())[0]))
+
+
+def mixed_loss(members: Tensor, labels: Tensor, task: Task) -> MixedLoss:
+    """From the predictions and labels of an `Outputs`."""
+    if not task.is_labelled(labels).any():
+        raise BranchifyError("Every label is the ignore_index. Give data that has labels.")
+    values = torch.stack([_some(_terms(member, labels, task)).double() for member in members])
+    return MixedSquaredError(values) if task.kind == "regression" else MixedNLL(values)
+
+
+def _terms(predicted: Tensor, labels: Tensor, task: Task) -> Tensor:
+    """For each label that counts, the log of its probability, or for numbers the error."""
+    labelled = task.is_labelled(labels)
+    if task.kind == "regression":
+        return (predicted.double() - labels)[labelled]
+    if labels.ndim == predicted.ndim:
+        return F.logsigmoid(predicted * (2 * labels - 1))[labelled]
+    log_probs = predicted if task.kind == "multiclass" else Answer(predicted).as_classes().logits
+    return log_probs.gather(1, (labels * labelled)[:, None])[:, 0][labelled]
+
+
+def _some(terms: Tensor) -> Tensor:
+    if len(terms) <= _MOST_LABELS:
+        return terms
+    return terms[torch.randint(len(terms), (_MOST_LABELS,), generator=torch.Generator().manual_seed(0))]

@@ -120,7 +120,7 @@ class Matcher:
         else:
             chosen = self._averaged_or_raw(path, [p for p in prefixes if not p.startswith("callbacks.")])
         if len(chosen) != 1:
-            raise BranchifyError(f"{path} has the model's weights under {listed}. Choose with key (--key).")
+            raise BranchifyError(f"{path} has the model's weights under {listed}. Choose one with key=.")
         return chosen[0]
 
     def _averaged_or_raw(self, path: Path, prefixes: list[str]) -> list[str]:
@@ -132,14 +132,12 @@ class Matcher:
                 self.told = True
                 warnings.warn(
                     f"Using the EMA weights ({averaged[0].rstrip('.')}) of {path.name} and files like it. "
-                    "For the raw ones, pass ema=False (--no-ema).",
+                    "For the raw ones, pass ema=False.",
                     stacklevel=2,
                 )
             return averaged or raw
         if not (wanted := averaged if self.ema else raw):
-            raise BranchifyError(
-                f"{path} has no {'EMA' if self.ema else 'raw'} weights. Leave out the ema option."
-            )
+            raise BranchifyError(f"{path} has no {'EMA' if self.ema else 'raw'} weights. Leave out ema.")
         return wanted
 
     def _refuse_more_layers(

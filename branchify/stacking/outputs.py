@@ -1,7 +1,7 @@
 """Each checkpoint's predictions, made once, and the weights that can be fitted to them."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -13,20 +13,24 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import check_count
 from branchify._utils.rows import row_slices
+from branchify.core.answer import Answer
 from branchify.core.batches import Batches, first_and_all, repeatable
+from branchify.core.running import answers
 from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
-from branchify.stacking.checkpoints import Checkpoints, put
-from branchify.stacking.fitting import MixedLoss, MixedNLL, MixedSquaredError
+from branchify.metrics.evaluation import Evaluation
+from branchify.metrics.observation import observe
+from branchify.stacking.checkpoints import Checkpoints
+from branchify.stacking.comparison import Scores
+from branchify.stacking.fitting import MixedLoss, mixed_loss
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
-from branchify.stacking.predicting import predictions
-from branchify.stacking.scores import RunningScores, label_terms
-from branchify.stacking.tasks import task_shown
+from branchify.stacking.members_task import members_task
 from branchify.stacking.weighting import Numbers, normalised
 from branchify.stacking.weighting import weights as weights_by_rule
 
 _TAUS: list[float] = torch.logspace(-3, 3, 61, dtype=torch.float64).tolist()
-_MOST_LABELS_FITTED = 2**18  # pixels and tags come in millions, and a few weights need far fewer
+_PIXELS_KEPT = 1024  # of each input: whole masks from every checkpoint would not fit in memory
+_RULED_OUT = -1e4  # in place of minus infinity
 _MOST_BYTES_IN_MEMORY = 2**30
 
 
@@ -42,21 +46,21 @@ class Outputs:
     labels: Tensor
     task: Task = Task()  # noqa: RUF009
 
-    def subset(self, samples: Tensor) -> "Outputs":
+    def subset(self, samples: Tensor | slice) -> "Outputs":
         """Some of the samples, by their indices or a mask."""
         return replace(self, log_probs=self.log_probs[:, samples], labels=self.labels[samples])
 
     def losses(self) -> Tensor:
         """Each checkpoint's mean NLL, or for numbers its mean squared error."""
-        members = (RunningScores(self.task, in_parts(self, alone)) for alone in torch.eye(len(self.paths)))
-        return torch.tensor([tally.scores().loss for tally in members], dtype=torch.float64)
+        losses = [scores_of(self, alone).loss for alone in torch.eye(len(self.paths))]
+        return torch.tensor(losses, dtype=torch.float64)
 
     def probs(self, weights: Numbers) -> Tensor:
         """The probabilities, or the numbers, that `stack` would give with these weights."""
         shares = normalised(weights)
         if len(shares) != len(self.paths):
             raise BranchifyError(f"There are {len(shares)} weights for {len(self.paths)} checkpoints.")
-        return torch.cat([self.task.probabilities(mixed) for mixed, _ in in_parts(self, shares)])
+        return torch.cat([self.task.probabilities(mixed) for mixed, _ in _in_parts(self, shares)])
 
     def fit_tau(self, losses: Numbers) -> float:
         """The tau from 0.001 to 1000 at which the temperature rule on `losses` has the lowest loss here."""
@@ -79,17 +83,21 @@ class Outputs:
 
     @cached_property
     def _loss(self) -> MixedLoss:
-        def some(terms: Tensor) -> Tensor:
-            if len(terms) <= _MOST_LABELS_FITTED:
-                return terms
-            generator = torch.Generator().manual_seed(0)
-            return terms[torch.randint(len(terms), (_MOST_LABELS_FITTED,), generator=generator)]
-
-        values = torch.stack([some(label_terms(member, self.labels, self.task)) for member in self.log_probs])
-        return MixedSquaredError(values) if self.task.kind == "regression" else MixedNLL(values)
+        return mixed_loss(self.log_probs, self.labels, self.task)
 
 
-def in_parts(outputs: Outputs, shares: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def scores_of(outputs: Outputs, shares: Tensor) -> Scores:
+    """Of a mix of the checkpoints. Without samples, every score is None."""
+    if not (labelled := outputs.task.is_labelled(outputs.labels)).any():
+        return Scores(None, None, None)
+    if labelled.ndim == 1 and not labelled.all():
+        outputs = outputs.subset(labelled)
+    parts = [observe(Answer(mixed), labels, outputs.task) for mixed, labels in _in_parts(outputs, shares)]
+    classes = list(map(str, range(outputs.log_probs.shape[2])))
+    return Scores.of(Evaluation.of("val", classes, (), outputs.task, parts))
+
+
+def _in_parts(outputs: Outputs, shares: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The mixed predictions in float64 and their labels, some samples at a time."""
     members = shares.nonzero()[:, 0]
     weights = normalised(shares[members])
@@ -98,19 +106,6 @@ def in_parts(outputs: Outputs, shares: Tensor) -> Iterator[tuple[Tensor, Tensor]
             outputs.task.mix(outputs.log_probs[:, rows][members].double(), weights),
             outputs.labels[rows],
         )
-
-
-def halved(outputs: Outputs, is_first: Tensor) -> tuple[Outputs, Outputs]:
-    """The marked samples and the others. It sorts `outputs` in place, since a copy may not fit in memory."""
-    order, count = (~is_first).byte().argsort(stable=True), int(is_first.sum())
-    for member in outputs.log_probs:
-        member.copy_(member[order])
-    labels = outputs.labels[order]
-    first, second = (
-        replace(outputs, log_probs=outputs.log_probs[:, rows], labels=labels[rows])
-        for rows in (slice(count), slice(count, None))
-    )
-    return first, second
 
 
 def run(
@@ -129,33 +124,77 @@ def run(
     """
     checkpoints, data = Checkpoints(model, ema, key), repeatable(data)
     files = [checkpoint.path for checkpoint in checkpoints.distinct(list_files(paths))]
-    return run_checked(checkpoints, files, data, task_on(checkpoints, files[0], data, task, ignore_index))
+    shown = members_task(checkpoints, files, first_and_all(data)[0].inputs, task, "multiclass", ignore_index)
+    return outputs_of(checkpoints.in_turn(files), files, data, shown)
 
 
-def task_on(
-    checkpoints: Checkpoints, file: Path, data: Batches, kind: TaskKind | None, ignore_index: int | None
-) -> Task:
-    first_batch, _ = first_and_all(data)
-    checkpoints.wake_lazy_layers(first_batch.inputs)
-    return task_shown(checkpoints.load(file), first_batch.inputs, kind, ignore_index)
-
-
-def run_checked(checkpoints: Checkpoints, files: list[Path], data: Batches, task: Task) -> Outputs:
-    model, outputs = checkpoints.blank(), None
-    for index, file in enumerate(files):
-        parts = list(predictions(put(model, checkpoints.read(file).state), data, task))
-        if not all(predicted.isfinite().all() for predicted, _ in parts):
-            raise BranchifyError(f"{file} predicts NaN or infinity. Leave it out, or check the data.")
-        labels = torch.cat([labels for _, labels in parts])
+def outputs_of(
+    models: Iterable[nn.Module], paths: Sequence[Path], data: Batches, task: Task, first: Tensor | None = None
+) -> Outputs:
+    """The models answer in turn. `first` marks the samples to put first, from the start of the data."""
+    outputs = None
+    for index, (model, path) in enumerate(zip(models, paths, strict=True)):
+        predicted, labels = map(torch.cat, zip(*_predictions(model, data, task, str(path)), strict=True))
+        order = torch.arange(len(labels))
+        if first is not None and len(first) <= len(labels):
+            order[: len(first)] = (~first).byte().argsort(stable=True)
         if outputs is None:
-            room = _room_for((len(files), len(labels), *parts[0][0].shape[1:]))
-            outputs = Outputs(tuple(files), room, labels, Task(task.kind, task.ignore_index))
-        if not torch.equal(labels, outputs.labels):
-            raise BranchifyError("The data came in another order on the second pass. Turn shuffling off.")
-        torch.cat([predicted for predicted, _ in parts], out=outputs.log_probs[index])
-        parts.clear()
+            room = _room_for((len(paths), *predicted.shape))
+            outputs = Outputs(tuple(paths), room, labels[order], Task(task.kind, task.ignore_index))
+        require_same_order(labels[order], outputs.labels)
+        if predicted.shape != outputs.log_probs.shape[1:]:
+            raise BranchifyError(f"{paths[0]} and {path} have different numbers of outputs. Leave one out.")
+        torch.index_select(predicted, 0, order, out=outputs.log_probs[index])
     assert outputs is not None
     return outputs
+
+
+def require_same_order(labels: Tensor, earlier: Tensor) -> None:
+    if not torch.equal(labels, earlier):
+        raise BranchifyError("The data came in another order on the second pass. Turn shuffling off.")
+
+
+def _predictions(model: nn.Module, data: Batches, task: Task, title: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each batch as `Outputs` holds it. Other pixels are kept of each input, and the same on every pass."""
+    generator, kept = torch.Generator().manual_seed(0), None
+    for batch, answer in answers(model, data, task, title):
+        logits = answer.logits.float().cpu()
+        labels = _checked(batch.required_labels(), logits.shape, task)
+        if answer.has_pixels:
+            are_classes, logits = labels.ndim < logits.ndim, logits.flatten(2)
+            labels = labels.reshape(len(logits), -1, logits.shape[2])
+            if logits.shape[2] != (kept := kept or min(logits.shape[2], _PIXELS_KEPT)):
+                chosen = torch.randint(logits.shape[2], (len(logits), 1, kept), generator=generator)
+                logits, labels = logits.take_along_dim(chosen, 2), labels.take_along_dim(chosen, 2)
+            labels = labels[:, 0] if are_classes else labels
+        if task.kind != "regression":
+            logits = (logits.log_softmax(1) if task.kind == "multiclass" else logits).clamp_min(_RULED_OUT)
+        yield logits, labels
+
+
+def _checked(labels: Tensor, shape: torch.Size, task: Task) -> Tensor:
+    """A user's labels as class indices, or as tags or numbers in the outputs' shape."""
+    batch, classes, *pixels = shape
+    is_one_each = labels.shape in ((batch, *pixels), (batch, 1, *pixels))
+    known = labels[task.is_labelled(labels)].double()
+    for_numbers = "For numbers, pass task='regression'."
+    if not known.isfinite().all():
+        raise BranchifyError("The labels hold NaN or infinity. Leave those inputs out.")
+    if task.kind != "multiclass" and (labels.shape == shape or (classes == 1 and is_one_each)):
+        if task.kind == "multilabel" and not ((known == 0) | (known == 1)).all():
+            raise BranchifyError(f"The labels of tags, and of a single logit, must be 0 or 1. {for_numbers}")
+        is_yes_or_no = task.kind == "multilabel" and shape[1:] == (1,)
+        return labels.reshape(batch).long() if is_yes_or_no else labels.reshape(shape).float()
+    if not is_one_each or task.kind == "regression":
+        advice = f"For tags, pass task='multilabel'. {for_numbers}"
+        raise BranchifyError(
+            f"The outputs have shape {tuple(shape)}, and the labels {tuple(labels.shape)}. "
+            + (advice if labels.shape == shape else "Give a label for each input, or for each output pixel.")
+        )
+    if ((known.frac() != 0) | (known < 0) | (known >= classes)).any():
+        advice = " If some value marks pixels without a label, pass it as ignore_index." if pixels else ""
+        raise BranchifyError(f"The labels must be class indices from 0 to {classes - 1}.{advice}")
+    return labels.reshape(batch, *pixels).long()
 
 
 def _room_for(shape: tuple[int, ...]) -> Tensor:

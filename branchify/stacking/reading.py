@@ -1,8 +1,9 @@
-"""What a checkpoint file holds: its tensors, and the loss that was recorded with them."""
+"""What a checkpoint file holds: its tensors, its loss, and what it records about its model."""
 
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import isfinite
 from numbers import Real
@@ -10,11 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from branchify.core.info import ModelInfo
 from branchify.errors import BranchifyError, summarise
-from branchify.files.tensor_files import open_verified
+from branchify.files.header import MODEL_KEY, read_header
+from branchify.files.names import Names, NeedsSource
+from branchify.files.run_files import SNAPSHOTS, RunFiles
+from branchify.files.tensor_files import metadata_of, open_verified
+from branchify.files.values import decode
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.unpickle import unpickle
 
@@ -101,6 +107,27 @@ def _losses(root: Any) -> dict[str, float]:
         for key, value in found.items()
         if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
     }
+
+
+def saved_model_of(path: Path) -> Path | None:
+    """The file that has these weights' network: itself if `save` wrote it, or for a snapshot its run's."""
+    run = RunFiles(path.parent.parent)
+    is_of_a_run = path.parent.name == SNAPSHOTS and run.settings_file.exists()
+    files = (path, run.model_file, run.checkpoint_file) if is_of_a_run else (path,)
+    return next((file for file in files if MODEL_KEY in metadata_of(file)), None)
+
+
+def recorded_info(path: Path) -> ModelInfo:
+    """From the header alone, so that it needs none of the user's own layers."""
+    if (file := saved_model_of(path)) is None:
+        return ModelInfo()
+    with open_verified(file) as opened:
+        root = read_header(file, opened.metadata()).model
+    holder, names = nn.Module(), Names(None)
+    for name, value in root["attributes"].items():
+        with suppress(NeedsSource):
+            vars(holder)[name] = decode(value, names)
+    return ModelInfo.of(holder)
 
 
 def recorded_losses(paths: Paths) -> list[float]:

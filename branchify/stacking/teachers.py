@@ -14,12 +14,12 @@ from branchify._utils.introspect import first_weight
 from branchify.core.info import ModelInfo
 from branchify.core.outputs import main_output, with_batch_axis
 from branchify.core.task import Task, TaskKind
+from branchify.core.task_finding import task_of
 from branchify.errors import BranchifyError, summarise
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import LEAST_NORM_KEPT, build_average, shares_of
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.matching import OtherArchitecture
-from branchify.stacking.tasks import task_shown
 from branchify.stacking.weighting import Numbers, normalised
 
 
@@ -59,7 +59,9 @@ class Teachers:
             if not architecture.is_lazy:
                 architecture.wake_lazy_layers(inputs)
         firsts = {member.checkpoints: member.file for member in reversed(self.members)}
-        self.tasks = {own: task_shown(own.load(file), inputs, kind) for own, file in firsts.items()}
+        self.tasks = {
+            own: task_of(own.load(file), inputs, kind, assumed="multiclass") for own, file in firsts.items()
+        }
         self.task = self._student_task = self.tasks[self.members[0].checkpoints]
         for own, file in firsts.items():
             self._require_alike(own.model, self.tasks[own], str(file))
@@ -108,7 +110,7 @@ class Teachers:
 
     def task_of_student(self, student: nn.Module, lesson: Lesson) -> Task:
         """The student may end in a softmax where the teachers do not, or the other way round."""
-        self._student_task = task_shown(student, lesson.inputs, self.task.kind, self.task.ignore_index)
+        self._student_task = task_of(student, lesson.inputs, self.task.kind)
         self._require_alike(student, self._student_task, "The student")
         return self._student_task
 

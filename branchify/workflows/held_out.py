@@ -40,7 +40,7 @@ def images_to_score(
     divided = as_it_was_divided(dataset, infos, split)
     name = _split_called(split, divided, ("test", "val", "train", UNSPLIT))
     if divided is dataset and _is_undivided(dataset) and any(info.held_out_from for info in infos):
-        _require_word_that_it_is_new(data, split)
+        require_word_that_it_is_new(data, split)
     if split is not None and name == "train":
         return HeldOut(name, divided.splits[name], 0)
     held_out = _not_learned(divided, name, infos)
@@ -61,7 +61,7 @@ def images_to_fit_on(
     if name == "train":
         raise BranchifyError("A model is too sure of its training images to set thresholds on. Use val.")
     if name == UNSPLIT and info.learned_from is None:
-        _require_word_that_it_is_new(data, split)
+        require_word_that_it_is_new(data, split)
     advice = "Give other images. Those of split='test' will do, but are then no longer a test."
     held_out = _without(
         _not_learned(divided, name, [info]),
@@ -78,19 +78,21 @@ def independent(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def unseen_by(infos: Sequence[ModelInfo], dataset: LabelledData, split: str) -> list[Sample]:
-    """Those of a split that, by their records, none of the models learned from or was chosen on."""
-    seen, samples = ModelInfo().having_seen(*infos), dataset.splits[split]
-    known = _among(seen.learned_from, samples) | _chosen_by(seen, infos, dataset, split)
-    return [sample for sample in samples if id(sample) not in known]
+    """Those of a split that none of the models learned from or was chosen on."""
+    seen = ModelInfo().having_seen(*infos)
+    known = _learned(dataset, split, infos) | _chosen_by(seen, infos, dataset, split)
+    return [sample for sample in dataset.splits[split] if id(sample) not in known]
 
 
 def as_it_was_divided(dataset: LabelledData, infos: Sequence[ModelInfo], split: str | None) -> LabelledData:
     """A folder without splits that a model was trained from: what it learned is train, and the rest val."""
-    if not _is_undivided(dataset) or split == UNSPLIT:
+    if split == UNSPLIT:
         return dataset
     for fingerprint in (info.held_out_from for info in infos if info.learned_from is None):
         if fingerprint and dataset.matching(fingerprint).fingerprint == fingerprint:
             return dataset.for_training(fingerprint)
+    if not _is_undivided(dataset):
+        return dataset
     samples = [sample for part in dataset.splits.values() for sample in part]
     learned = _among(ModelInfo().having_seen(*infos).learned_from, samples)
     sides = {
@@ -103,7 +105,7 @@ def _is_undivided(dataset: LabelledData) -> bool:
     return set(dataset.splits) <= {"train", UNSPLIT}
 
 
-def _require_word_that_it_is_new(data: str | os.PathLike[str], split: str | None) -> None:
+def require_word_that_it_is_new(data: str | os.PathLike[str], split: str | None) -> None:
     if split is None and split_named(Path(data).resolve().stem) not in ("val", "test"):
         raise BranchifyError(
             f"{data} has no splits, and the model does not record whether it was trained on these images. "
@@ -125,13 +127,21 @@ def _split_called(asked: str | None, dataset: LabelledData, usual: Sequence[str]
     return name
 
 
-def _not_learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> HeldOut:
+def _learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> set[int]:
     """A model without a record is taken to have learned the data's own training images."""
     samples, training = dataset.splits[split], dataset.splits.get("train", []) if split != "train" else []
     learned = _among(ModelInfo().having_seen(*infos).learned_from, samples)
     if any(info.learned_from is None for info in infos):
         learned |= _among(SeenImages.of(digests_of(training)), samples)
-    everything = HeldOut(split, samples, len(training) * dataset.was_divided)
+    return learned
+
+
+def _not_learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> HeldOut:
+    training = dataset.splits.get("train", []) if split != "train" and dataset.was_divided else []
+    everything, learned = (
+        HeldOut(split, dataset.splits[split], len(training)),
+        _learned(dataset, split, infos),
+    )
     return _without(everything, learned, "are ones that the model was trained on. Give others.")
 
 

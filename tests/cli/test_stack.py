@@ -4,17 +4,21 @@ import shutil
 import pytest
 import timm
 import torch
-from branchify.workflows.validation_data import validation_data
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import branchify
+from branchify import stacking
 from branchify.cli import main
 from branchify.core.info import ModelInfo
+from branchify.workflows.stack import student
 from tests.stacking.support import write
 from tests.training.support import FACTORY, make_folder, make_masks, tiny_net, tiny_unet
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*worse than its members", "ignore:.*constant guess")
+pytestmark = pytest.mark.filterwarnings("ignore:.*far apart")
+
+
+HALVES = "--input-size 3,16,16 --mean 0.5 --std 0.5"
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +63,13 @@ def test_without_data_the_recorded_losses_are_weighed_and_the_result_is_not_an_i
         )
 
 
-def test_a_shell_pattern_does_not_stack_an_earlier_result(command, folder, tmp_path):
-    own = shutil.copytree(folder / "own", tmp_path / "own")
-    for name in ("first", "second"):
-        text = command("stack", FACTORY, *own.iterdir(), "--out", own / f"{name}.safetensors", "--json")[1]
-        assert len(json.loads(text)["checkpoints"]) == 3
+def test_an_earlier_result_that_is_named_is_used_or_refused(command, folder, tmp_path):
+    first, second = (tmp_path / f"{name}.safetensors" for name in ("average", "stack"))
+    for pick, out in (("average-equal", first), ("stack-equal", second)):
+        command("stack", FACTORY, folder / "own", "--pick", pick, "--out", out)
+    used = json.loads(command("stack", FACTORY, first, folder / "own/epoch0.pt", "--json")[1])["checkpoints"]
+    assert sorted(used) == sorted([str(first), str(folder / "own/epoch0.pt")])
+    assert f"{second} is a stack" in command("stack", FACTORY, second, folder / "own/epoch0.pt")[2]
 
 
 def test_a_library_model_takes_its_classes_from_the_files(command, folder, tmp_path):
@@ -78,7 +84,7 @@ def test_a_library_model_takes_its_classes_from_the_files(command, folder, tmp_p
 
 @pytest.mark.parametrize(
     ("flags", "branches"),
-    [("{0}/run", 2), pytest.param("{1} {0}/own --n 2 --input-size 3,16,16", 2, marks=pytest.mark.zoo)],
+    [("{0}/run", 2), pytest.param("{1} {0}/own --n 2 " + HALVES, 2, marks=pytest.mark.zoo)],
 )
 def test_a_distilled_model_is_saved_and_evaluate_confirms_its_row(flags, branches, command, folder, tmp_path):
     out = tmp_path / "one.safetensors"
@@ -89,13 +95,11 @@ def test_a_distilled_model_is_saved_and_evaluate_confirms_its_row(flags, branche
     assert branchify.evaluate(out, folder / "data").scores()["nll"] == pytest.approx(row["nll"], abs=1e-4)
 
 
-def test_two_architectures_teach_one_student(command, folder, tmp_path):
+def test_two_architectures_are_stacked_and_teach_one_student(command, folder, tmp_path):
     def always(model, label):
         """It gives one class 90%."""
         model.get_classifier().weight.data.zero_()
-        model.get_classifier().bias.data = (
-            torch.tensor([1.0, 1.0, 1.0]).index_fill(0, torch.tensor(label), 18).log()
-        )
+        model.get_classifier().bias.data = torch.ones(3).index_fill(0, torch.tensor(label), 18).log()
         return model
 
     names = "test_convnext", "test_resnet"
@@ -103,17 +107,31 @@ def test_two_architectures_teach_one_student(command, folder, tmp_path):
         tmp_path, [always(timm.create_model(name, num_classes=3), i) for i, name in enumerate(names)]
     )
     out = tmp_path / "one.safetensors"
-    flags = f"--also {names[0]} --distil 25 --data {folder}/data --input-size 3,32,32 --out {out} --json"
-    status, text, _ = command("stack", names[1], *files, *flags.split())
-    scores = json.loads(text)["scores"]
-    alone = -torch.tensor([0.9, 0.05, 0.05]).log().mean().item()
-    assert status == 0 and [scores[str(file)]["nll"] for file in files] == pytest.approx(
-        [alone] * 2, abs=1e-4
-    )
-    assert scores["distilled"]["nll"] < alone - 0.1
+    flags = f"--also {names[0]} --distil 10 --data {folder}/data {HALVES} --input-size 3,32,32 --by nll"
+    status, text, error = command("stack", names[1], *files, *flags.split(), "--out", out, "--json")
+    assert status == 0, error
+    nll = {row["name"]: row["nll"] for row in json.loads(text)["candidates"]}
+    expected = -torch.tensor([[0.9, 0.05, 0.05], [0.475, 0.475, 0.05]]).log().mean(1)
+    assert [nll["single"], nll["stack-equal"]] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert nll["distilled"] < nll["single"] - 0.05 and "average-equal" not in nll
     assert branchify.evaluate(out, folder / "data").scores()["nll"] == pytest.approx(
-        scores["distilled"]["nll"], abs=1e-4
+        nll["distilled"], abs=1e-4
     )
+
+
+def test_a_student_that_is_worse_than_its_start_is_not_saved(command, folder, tmp_path, monkeypatch):
+    def spoiling(*arguments, epochs, **options):
+        model = stacking.distil(*arguments, epochs=0, **options)
+        for parameter in model.parameters() if epochs else ():
+            parameter.data.normal_()
+        return model
+
+    monkeypatch.setattr(student, "distil", spoiling)
+    status, text, _ = command(
+        "stack", folder / "run", "--distil", 1, "--out", out := tmp_path / "one.safetensors"
+    )
+    assert status == 0 and "so it is its start" in text
+    assert branchify.evaluate(out, folder / "data").scores()["accuracy"] == 1
 
 
 def test_architectures_that_scale_pixels_differently_are_refused(command, folder, tmp_path):
@@ -122,7 +140,7 @@ def test_architectures_that_scale_pixels_differently_are_refused(command, folder
     status, _, err = command(
         "stack", names[0], *files, "--also", names[1], "--distil", 1, "--data", folder / "data"
     )
-    assert status == 2 and "--mean and --std" in err
+    assert status == 2 and "different preprocessing" in err
 
 
 def test_masks_are_stacked_and_evaluate_confirms_the_table(command, tmp_path):
@@ -144,13 +162,15 @@ def test_masks_are_stacked_and_evaluate_confirms_the_table(command, tmp_path):
         ("{0}/run --crop-pct 0", "--crop-pct must be"),
         ("test_resnet {0}/own", "another architecture"),
         ("{1} {0}/data", "has no checkpoints"),
-        ("{1} {0}/own --pick stack-fitted", "Pass --data"),
+        ("{1} {0}/own --pick stack-fitted", "needs validation images"),
         ("{1} {0}/own --distil 1", "--unlabelled"),
+        ("{0}/own/epoch0.pt", "Give their MODEL"),
+        ("{1} {0}/own --data {0}/data/train", "--split all"),
         ("{0}/run --n 2", "Add --distil"),
         ("{0}/run --distil 1 --n 2", "keep their branches"),
         ("{0}/run --pick nothing", "No candidate"),
-        ("{0}/run --out {0}/run/model.safetensors", "--overwrite"),
-        ("{0}/run --out {0}/run/snapshots/step-0000006-min.safetensors --overwrite", "never changed"),
+        ("{0}/run --out {0}/run/model.safetensors --overwrite", "run's own record"),
+        ("{0}/run --out {0}/run/snapshots/step-0000006-min.safetensors --overwrite", "also an input"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(words, message, command, folder):
@@ -163,14 +183,12 @@ def test_own_checkpoints_give_their_classes_and_small_images_stay_whole(command,
     data, out = tmp_path / "data", tmp_path / "stack.safetensors"
     make_folder(data, 30, {"a": (0, 0, 0), "b": (99, 99, 99)})
     models = [tiny_net(2).eval() for _ in range(2)]
-    flags = f"--data {data} --input-size 3,16,16 --mean 0.5 --std 0.5 --pick stack-equal --out {out}"
+    flags = f"--data {data} --split all {HALVES} --pick stack-equal --out {out}"
     status, text, _ = command("stack", FACTORY, *write(tmp_path, models), *flags.split())
-    assert status == 0 and "mean 0.5,0.5,0.5" in text and "do not record" in text
+    assert status == 0 and "mean 0.5,0.5,0.5" in text
 
     whole = to_tensor(Image.open(data / "b/0.png"))[None] * 2 - 1
     torch.testing.assert_close(branchify.preprocess(branchify.load(out), data / "b/0.png"), whole)
-    with pytest.warns(UserWarning, match="also chose"):
-        validation_data(branchify.load(out), data)
 
 
 def test_stacked_masks_are_written_with_the_values_that_they_had(command, tmp_path):
@@ -178,7 +196,7 @@ def test_stacked_masks_are_written_with_the_values_that_they_had(command, tmp_pa
     for file in data.glob("masks/*"):
         Image.open(file).point(lambda value: 255 * value).save(file)
     (data / "classes.txt").write_text("ground\nsquare\n")
-    flags = f"--data {data} --input-size 3,16,16 --pick single --out {out}"
+    flags = f"--data {data} --split all --input-size 3,16,16 --pick single --out {out}"
     files = write(tmp_path, [tiny_unet(), tiny_unet()])
     assert command("stack", "tests.training.support:tiny_unet", *files, *flags.split())[0] == 0
     assert ModelInfo.of(branchify.load(out, tiny_unet())).mask_values == (0, 255)

@@ -171,5 +171,5 @@ def test_a_damaged_snapshot_is_reported(tmp_path):
     content = bytearray(file.read_bytes())
     content[-4] ^= 1
     file.write_bytes(content)
-    with pytest.warns(UserWarning, match=f"{file.name} do not match their checksum"):
+    with pytest.raises(BranchifyError, match=f"{file.name} does not match its checksum"):
         stacking.stack(net(), tmp_path)

@@ -89,6 +89,42 @@ def test_a_refreshed_average_agrees_with_update_bn(tmp_path):
     torch.testing.assert_close(ours[1].running_var, theirs[1].running_var)
 
 
+def tuned_with_a_frozen_norm(steps):
+    """Its first norm keeps the statistics of other data."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(4).eval(), *net().train())
+    model[0].running_mean += torch.tensor([2.0, -2, 0, 0])
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
+    for x, y in batches(steps, 128, seed=1):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model.eval()
+
+
+def test_frozen_norms_keep_their_statistics_while_the_others_are_refreshed(tmp_path):
+    models, train = [tuned_with_a_frozen_norm(steps) for steps in (60, 80)], batches(size=128, seed=3)
+    paths = write(tmp_path, models)
+    comparison = stacking.compare(models[0], paths, batches(), train=train)
+    for ours in (
+        stacking.average(models[0], paths, refresh=train),
+        comparison.build("average-equal-refreshed"),
+    ):
+        torch.testing.assert_close(ours[0].running_mean, models[0][0].running_mean)
+        features = ours[:2](torch.cat([x for x, _ in train])).detach()
+        torch.testing.assert_close(ours[2].running_mean, features.mean(0))
+    assert comparison["average-equal-refreshed"].accuracy > 0.85
+
+
+def test_a_refresh_that_spoils_the_average_is_undone(tmp_path):
+    x, y = (torch.cat(parts) for parts in zip(*batches(8), strict=True))
+    one_class = [(x[y == 0], y[y == 0])]
+    models = trained()
+    with pytest.warns(UserWarning, match="shuffled"):
+        kept = stacking.average(net(), write(tmp_path, models), refresh=one_class)
+    torch.testing.assert_close(kept[1].running_mean, sum(model[1].running_mean for model in models) / 4)
+
+
 def test_an_average_of_swapped_hidden_units_warns(tmp_path):
     model = trained()[-1]
     swapped = copy.deepcopy(model)
@@ -99,8 +135,7 @@ def test_an_average_of_swapped_hidden_units_warns(tmp_path):
     torch.testing.assert_close(swapped(x), model(x))
     with pytest.warns(UserWarning, match="worse than its members"):
         stacking.average(net(), paths)
-    with pytest.warns(UserWarning, match="worse than its members"):
-        stacking.compare(net(), paths, batches())
+    assert stacking.compare(net(), paths, batches()).best_1x.accuracy > 0.8
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

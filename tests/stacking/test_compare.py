@@ -3,11 +3,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import branchify
 from branchify import BranchifyError, metrics, stacking
+from branchify.core.info import ModelInfo
+from branchify.core.seen import digests_of_inputs
 from tests.stacking.support import batches, net, trained, write
 from tests.support import Apply
-
-pytestmark = pytest.mark.filterwarnings("ignore:The average is worse")
 
 
 @pytest.fixture
@@ -34,15 +35,15 @@ def test_every_row_is_what_its_module_scores(paths):
         assert row.accuracy == (logits.argmax(1) == y).sum() / len(y)
         assert row.ece == pytest.approx(metrics.ece(logits.softmax(1), y), abs=1e-5)
         assert row.cost == len(getattr(module, "members", [module]))
-    assert comparison.best.accuracy == max(row.accuracy for row in comparison.candidates)
+    assert comparison.best.on_fit.accuracy == max(row.on_fit.accuracy for row in comparison.candidates)
     assert comparison.best_1x.cost == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*constant guess")
-def test_the_scored_data_has_no_say_in_any_weight(paths):
+def test_the_scored_data_has_no_say_in_any_weight_or_choice(paths):
     wrong = [(x, (y + 1) % 3) for x, y in batches(seed=1)]
     first, second = (stacking.compare(net(), paths, batches(), test=t) for t in (batches(seed=1), wrong))
     assert [row.weights for row in first.candidates] == [row.weights for row in second.candidates]
+    assert (first.best.name, first.best_1x.name) == (second.best.name, second.best_1x.name)
     assert first.best.accuracy > 0.8 > second.best.accuracy
 
 
@@ -51,6 +52,19 @@ def test_without_test_data_half_is_kept_back_and_a_generator_will_do(paths):
     assert (comparison.fitted_on, comparison.scored_on) == (64, 64)
     assert comparison["stack-budget"].cost <= 2
     assert "best overall" in str(comparison)
+
+
+def test_the_half_that_chose_is_recorded_and_copies_stay_on_one_side(paths):
+    x, y = joined(batches())
+    comparison = stacking.compare(net(), paths, [(x, y), (x[:50], y[:50])])
+    chose = torch.tensor(ModelInfo.of(model := comparison.build()).chosen_by.holds(digests_of_inputs(x)))
+    scored = torch.cat([(~chose).nonzero(), (~chose[:50]).nonzero()])[:, 0]
+    assert (int(chose.sum()), comparison.scored_on) == (64, len(scored))
+    expected = nn.functional.cross_entropy(model(x[scored]), y[scored]).item()
+    assert comparison.best.nll == pytest.approx(expected, abs=1e-5)
+    assert ModelInfo.of(comparison.build("stack-equal")).chosen_by is None
+    with pytest.raises(BranchifyError, match="chose the model's weights"):
+        branchify.calibrate(model, [(x[chose], y[chose])])
 
 
 def test_each_checkpoint_sees_each_batch_once(paths):
@@ -62,8 +76,7 @@ def test_each_checkpoint_sees_each_batch_once(paths):
 
 
 def test_the_greedy_soup_leaves_out_a_stranger(tmp_path):
-    with pytest.warns(UserWarning, match="average-equal"):
-        comparison = stacking.compare(net(), write(tmp_path, [*trained(), net(5)]), batches(), by="nll")
+    comparison = stacking.compare(net(), write(tmp_path, [*trained(), net(5)]), batches(), by="nll")
     assert comparison["average-greedy"].weights[-1] == 0
 
 

@@ -189,7 +189,7 @@ def test_a_file_saved_without_checksums_is_read(tmp_path, request):
     assert value_of(stacking.average(net(), write(tmp_path, [net(1), net(2)]))) == 1.5
 
 
-@pytest.mark.filterwarnings("ignore:.*(far apart|worse than|constant guess)")
+@pytest.mark.filterwarnings("ignore:.*(far apart|constant guess)")
 def test_lazy_layers_take_their_shapes_from_the_files(tmp_path):
     lazy = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.ReLU(), nn.LazyLinear(3))
     model, x = net(), torch.randn(5, 4)

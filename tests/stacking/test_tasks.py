@@ -3,18 +3,18 @@
 import pytest
 import torch
 from scipy.optimize import minimize
-from sklearn.metrics import f1_score
+from sklearn.metrics import accuracy_score, average_precision_score, f1_score
 from torch import nn
 from torch.nn import functional as F
 
 import branchify
-from branchify import BranchifyError, stacking
+from branchify import BranchifyError, metrics, stacking
 from branchify.core.info import ModelInfo
 from branchify.stacking import outputs
 from tests.stacking.support import batches, net, trained, write
 from tests.support import Apply
 
-pytestmark = pytest.mark.filterwarnings("ignore:The average is worse", "ignore:.*constant guess")
+pytestmark = pytest.mark.filterwarnings("ignore:.*constant guess")
 WEIGHTS = (0.25, 0.75)
 
 
@@ -49,12 +49,12 @@ def test_a_stack_mixes_what_the_members_mean(ending, task, classes, link, tmp_pa
         torch.testing.assert_close(mixed, weighted([(link or ending)(model(x)) for model in models]))
 
 
-def test_one_output_is_not_silently_taken_for_a_logit(tmp_path):
-    with pytest.warns(UserWarning, match="task='regression'"):
+def test_one_output_is_asked_about(tmp_path):
+    with pytest.raises(BranchifyError, match="task='regression'"):
         stacking.stack(net(classes=1), write(tmp_path, [net(classes=1)]))
 
 
-def test_a_softmax_is_found_at_the_first_batch_if_no_input_can_be_guessed(tmp_path):
+def test_a_softmax_is_found_in_a_network_of_one_input_size(tmp_path):
     def fixed_size():
         return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(18, 3), nn.Softmax(1))
 
@@ -63,6 +63,23 @@ def test_a_softmax_is_found_at_the_first_batch_if_no_input_can_be_guessed(tmp_pa
     with torch.inference_mode():
         mixed = branchify.load(tmp_path / "s.safetensors")(x).exp()
     torch.testing.assert_close(mixed, weighted([model(x) for model in models]).detach())
+
+
+def test_a_network_whose_inputs_cannot_be_made_up_needs_an_example(tmp_path):
+    models = [nn.Sequential(nn.EmbeddingBag(9, 3), nn.Softmax(1)) for _ in range(2)]
+    paths, x = write(tmp_path, models), torch.randint(9, (4, 5))
+    with pytest.raises(BranchifyError, match="example="):
+        stacking.stack(models[0], paths)
+    stack = stacking.stack(models[0], paths, WEIGHTS, example=x)
+    torch.testing.assert_close(stack(x).exp(), weighted([model(x) for model in models]))
+
+
+def test_a_stack_without_a_task_is_right_and_is_not_changed_by_a_call():
+    models, x = [net().append(nn.Sigmoid()) for _ in range(2)], torch.randn(5, 4)
+    stack = branchify.Stack(models, torch.tensor(WEIGHTS)).eval()
+    before = dict(vars(stack))
+    torch.testing.assert_close(stack(x).sigmoid(), weighted([model(x) for model in models]))
+    assert vars(stack) == before and stack.kind is None
 
 
 def test_a_saved_stack_keeps_its_task_and_exports(tmp_path):
@@ -115,8 +132,11 @@ def test_masks_are_scored_on_their_labelled_pixels(classes, tmp_path):
         row = comparison[name]
         assert row.nll == pytest.approx(F.cross_entropy(logits, labels[:, 1:]).item(), abs=1e-5)
         assert row.accuracy == pytest.approx((said == true).double().mean().item())
+        assert row.ece == pytest.approx(
+            metrics.ece(logits.softmax(1).movedim(1, -1).flatten(0, 2), true), abs=1e-5
+        )
         assert row.dice == pytest.approx(f1_score(true, said, average="macro" if classes > 1 else "binary"))
-    assert comparison.best.dice == max(row.dice for row in comparison.candidates)
+    assert comparison.best.on_fit.dice == max(row.on_fit.dice for row in comparison.candidates)
     with pytest.raises(BranchifyError, match="ignore_index" if classes > 1 else "0 or 1"):
         stacking.compare(models[0], tmp_path, test)
 
@@ -155,6 +175,18 @@ def test_tags_and_numbers_are_scored_and_fitted_by_their_own_loss(task, tmp_path
     )
     with pytest.raises(BranchifyError, match="pass task="):
         stacking.compare(net(), tmp_path, [(x, y)])
+
+
+def test_the_scores_of_tags_are_scikit_learns(tmp_path):
+    val, test = ([(x, x[:, :3] > 0)] for x in torch.randn(2, 64, 4))
+    comparison = stacking.compare(net(), write(tmp_path, trained(2)), val, test=test, task="multilabel")
+    ((x, y),), row = test, comparison["stack-equal"]
+    probs = comparison.build("stack-equal")(x).detach().sigmoid()
+    assert row.accuracy == pytest.approx(accuracy_score(y, probs > 0.5))
+    assert row.tag_accuracy == pytest.approx(accuracy_score(y.flatten(), probs.flatten() > 0.5))
+    assert row.mean_average_precision == pytest.approx(average_precision_score(y, probs))
+    no_and_yes = torch.stack([1 - probs.flatten(), probs.flatten()], 1)
+    assert row.ece == pytest.approx(metrics.ece(no_and_yes, y.flatten().long()), abs=1e-5)
 
 
 def test_a_final_softmax_does_not_change_the_scores(tmp_path):

@@ -40,6 +40,10 @@ class Scorer(ABC):
     def describe(self, index: int) -> Row:
         """What the model said about one image, and what it should have said."""
 
+    def ece(self) -> float | None:
+        """The expected calibration error, over each class, tag or pixel that is decided."""
+        return None
+
     def further_scores(self) -> Row:
         """Those that a row of a run's metrics leaves out."""
         return {}

@@ -39,12 +39,14 @@ class ClassScorer(Scorer):
         return tally
 
     def scores(self) -> dict[str, float]:
-        calibration = {"ece": mean_gap(*self.reliability())}
         return (
             self.means("accuracy", "nll")
-            | calibration
+            | {"ece": self.ece()}
             | self.means("brier", "disagreement", "cosine_similarity")
         )
+
+    def ece(self) -> float:
+        return mean_gap(*self.reliability())
 
     def further_scores(self) -> Row:
         _, recall, f1, _ = self._by_class()

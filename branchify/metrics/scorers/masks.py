@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from branchify.core.task import Task
+from branchify.metrics.classification import binned
 from branchify.metrics.members import mean_dice, pairwise_dice
 from branchify.metrics.scorers.base import Row, Scorer, Tally, joined, mean_where_defined
 
@@ -31,6 +32,9 @@ class MaskScorer(Scorer):
             "nll": self.tally["loss"].sum().item() / labelled,
             **self.means("image_dice", "pairwise_dice"),
         }
+
+    def ece(self) -> float:
+        return (self.tally["overconfidence"].sum(0).abs().sum() / self.tally["labelled"].sum()).item()
 
     def per_class(self) -> list[Row]:
         overlap, predicted, actual = self._totals()
@@ -65,11 +69,15 @@ def _count_image(logits: Tensor, members: Tensor, labels: Tensor, task: Task) ->
         )
         prediction = logits.max(1, keepdim=True).indices
         drawn, actual, right = prediction == indices, labels == indices, prediction == labels
-        losses = -logits.log_softmax(1).gather(1, labels)
+        log_probs = logits.log_softmax(1)
+        losses, sureness = -log_probs.gather(1, labels), log_probs.gather(1, prediction).exp()
     else:
         drawn, actual = logits > 0, labels > 0.5
         right, losses = drawn == actual, -F.logsigmoid(logits.where(actual, -logits))
+        sureness = logits.abs().sigmoid()
+    mean_sureness, accuracy, counts = binned(sureness[labelled].double().nan_to_num(), right[labelled])
     tally = {
+        "overconfidence": ((mean_sureness - accuracy) * counts).nan_to_num()[None],  # in each bin
         "overlap": (drawn & actual & labelled).sum(2),
         "predicted": (drawn & labelled).sum(2),
         "actual": (actual & labelled).sum(2),

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from branchify.core.task import Task
+from branchify.metrics.classification import binned, mean_gap
 from branchify.metrics.scorers.base import Row, Scorer, Tally, mean_where_defined
 
 _SUREST_LOGIT = 1e4  # in place of infinity
@@ -41,6 +42,10 @@ class TagScorer(Scorer):
             "macro_f1": mean_where_defined(self._by_tag["f1"]),
             **self.means("tag_accuracy", "accuracy", "nll"),
         }
+
+    def ece(self) -> float:
+        logits, present = (self.tally[name][self.tally["labelled"]] for name in ("logits", "present"))
+        return mean_gap(*binned(logits.double().abs().sigmoid(), (logits > 0) == present))
 
     def per_class(self) -> list[Row]:
         return self.rows(**self._by_tag, support=self.tally["present"].sum(0))

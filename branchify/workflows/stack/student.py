@@ -1,19 +1,19 @@
 """`branchify stack --distil`: the images that the student learns from, and the student."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from math import ceil
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from branchify import stacking
 from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
+from branchify.core.seen import SeenImages
 from branchify.data.augment import Augment
+from branchify.data.digests import digests_of
 from branchify.data.images import Images
 from branchify.data.samples import Sample
 from branchify.data.sources import Sources
@@ -21,9 +21,17 @@ from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.options import check_options
 from branchify.rewrite.transform import transform
+from branchify.stacking.comparison import Candidate
+from branchify.stacking.distilling import distil
+from branchify.stacking.trials import Trials
+from branchify.workflows.image_model import required_preprocessing
+from branchify.workflows.preprocessing import StatedPreprocessing
+from branchify.workflows.stack.labelled_images import Roles, apart_from
+from branchify.workflows.stack.members import Members
+from branchify.workflows.stack.options import StackOptions
 from branchify.workflows.train.recipe import PRESETS
-from branchify.workflows.train.setup.networks import last_stage
 
+DISTILLED = "distilled"
 _NO_CLASS = "unlabelled"
 _FITTED_BATCHES = 16
 
@@ -45,42 +53,47 @@ class Unlabelled:
         return (augment(*batch)[0] for batch in self.images.batches(order))
 
 
-def images_to_distil_on(training: Sequence[Sample], folder: Path | None) -> list[Sample]:
-    further = [] if folder is None else [(source.name, source.image) for source in Sources([folder])]
-    named = [(sample.name, sample.image) for sample in training] + further
-    if not named:
+def images_to_distil_on(members: Members, roles: Roles, options: StackOptions) -> list[Sample]:
+    """It also refuses whatever else would stop the student, before any work is done."""
+    model = members.architectures[0]
+    if options.n is not None and isinstance(model, Ensemble):
+        raise BranchifyError("The checkpoints are branched already, and keep their branches. Leave out n.")
+    check_options(options.n)
+    further = Sources([options.unlabelled]) if options.unlabelled else ()
+    named = [(each.name, each.image) for each in (*roles.training, *further)]
+    samples = [Sample(name, _NO_CLASS, image) for name, image in named]
+    if not (samples := apart_from([*roles.choosing, *roles.scoring], samples)):
         raise BranchifyError(
-            "--distil needs images to learn from. Give --data with a train split, or any folder of images "
-            "with --unlabelled."
+            "The student needs images to learn from, other than the held-out ones. Give data= with a train "
+            "split, or any folder of images as unlabelled=."
         )
-    return [Sample(name, _NO_CLASS, image) for name, image in named]  # type: ignore[arg-type]
-
-
-def check_branches(model: nn.Module, branches: int | None) -> None:
-    if branches is not None and isinstance(model, Ensemble):
-        raise BranchifyError("The checkpoints are branched already, and keep their branches. Leave out --n.")
-    check_options(branches)
+    required_preprocessing(model, str(members.files[0]), StatedPreprocessing())
+    return samples
 
 
 def distilled(
-    models: list[nn.Module],
-    files: Sequence[Path],
-    samples: list[Sample],
-    batch_size: int,
-    epochs: int,
-    branches: int | None,
-    **teaching: Any,
-) -> nn.Module:
-    """`teaching` are keywords of `stacking.distil`. A branched student is fitted to the plain start."""
-    preprocessing = ModelInfo.of(models[0]).preprocessing
-    assert preprocessing is not None
-    images = Images(samples, [_NO_CLASS], preprocessing.uncropped(), reused=True)
-    loader, student = Unlabelled(images, preprocessing, batch_size), None
+    members: Members, trials: Trials, teacher: Candidate, samples: list[Sample], options: StackOptions
+) -> tuple[nn.Module, Candidate, bool]:
+    """The student, its row, and whether it is trained. The start stands unless validation finds it beaten."""
+    info, models = members.info, members.architectures
+    assert info.preprocessing is not None
+    images = Images(samples, [_NO_CLASS], info.preprocessing.uncropped(), reused=True)
+    loader = Unlabelled(images, info.preprocessing, options.batch_size)
+    reading = {"task": trials.task.kind, "ema": options.ema, "key": options.key}
+    taught = partial(distil, models, members.files, loader, weights=teacher.weights, **reading)  # type: ignore[arg-type]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        if branches is not None:
-            start, size = stacking.distil(models, files, loader, 0, **teaching), preprocessing.input_size
-            split = last_stage(start, check_options(branches).groups, size)
+        start, size = taught(epochs=0), info.preprocessing.input_size
+        if options.n is not None:
             data = islice(loader, _FITTED_BATCHES)
-            student = transform(start, branches, split=split, input_size=size, init="fit", data=data, seed=0)
-        return stacking.distil(models, files, loader, epochs, student=student, **teaching)
+            start = transform(start, options.n, input_size=size, init="fit", data=data, seed=0)
+        students = [start, taught(epochs=options.distil, student=start)] if options.distil else [start]
+        rows = [trials.scored(DISTILLED, student, teacher.weights, trials.task) for student in students]
+    is_no_gain = rows[0].on_fit and rows[0].rank_on_fit(options.by) <= rows[-1].rank_on_fit(options.by)
+    kept = 0 if is_no_gain else -1
+    lessons = ModelInfo(
+        learned_from=SeenImages.of(digests_of(samples)),
+        chosen_by=trials.chosen_by,
+    )
+    student = info.with_changes(task=trials.task).having_seen(lessons).attach_to(students[kept])
+    return student, rows[kept], student is not start

@@ -1,0 +1,187 @@
+"""Open runs, saved models and checkpoints as members that agree on their classes and preprocessing."""
+
+import copy
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from branchify._utils.introspect import best_device
+from branchify.core.answer import without_thresholds
+from branchify.core.info import ModelInfo
+from branchify.core.preprocessing import Preprocessing
+from branchify.core.task import TaskKind
+from branchify.errors import BranchifyError
+from branchify.files.modules import Writer
+from branchify.files.origins import Origin, origin_of
+from branchify.files.run_files import RunFiles
+from branchify.files.saving import load
+from branchify.nn.stack import Stack
+from branchify.stacking.checkpoints import Checkpoints
+from branchify.stacking.combine import LEAST_NORM_KEPT, build_average, build_stack, shares_of
+from branchify.stacking.listing import Paths, list_files
+from branchify.stacking.matching import OtherArchitecture
+from branchify.stacking.members_task import members_task
+from branchify.stacking.reading import saved_model_of
+from branchify.stacking.weighting import Numbers
+from branchify.workflows.checkpoint_models import model_for_checkpoint
+from branchify.workflows.preprocessing import StatedPreprocessing, known_preprocessing
+from branchify.zoo.by_name import is_file, is_library_name, own_layers
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    architectures: Sequence[str] = ()  # MODEL arguments, for the files that hold weights alone
+    ema: bool | None = None
+    key: str | None = None
+    num_classes: int | None = None
+    source: str | None = None  # package.module:factory, for saved models with layers of the user's own
+
+
+@dataclass(frozen=True)
+class Members:
+    """Their weights stay in the files until they are asked for."""
+
+    checkpoints: Checkpoints
+    files: list[Path]
+    copies: list[Path]  # of other files, and so left out
+
+    @property
+    def info(self) -> ModelInfo:
+        """What they agree on, and all that they have seen."""
+        return self.checkpoints.agreed(self.files)
+
+    @property
+    def infos(self) -> list[ModelInfo]:
+        return list(map(self.checkpoints.info_of, self.files))
+
+    @property
+    def architectures(self) -> list[nn.Module]:
+        """The first MODEL's comes first."""
+        readers = dict.fromkeys([self.checkpoints, *map(self.checkpoints.reader_of, self.files)])
+        return [self.info.attach_to(copy.copy(reader.model)) for reader in readers]
+
+    def record(self, **facts: Any) -> None:
+        """Fields of `ModelInfo` that have become known, for each member and all that is made from them."""
+        for file, info in zip(self.files, self.infos, strict=True):
+            self.checkpoints.infos[file] = info.with_changes(**facts)
+
+    def load(self, file: Path) -> nn.Module:
+        return self.info.with_changes(**_own(self.checkpoints.info_of(file))).attach_to(
+            self.checkpoints.load(file)
+        )
+
+    def stack(self, weights: Numbers | None = None, task: TaskKind | None = None) -> Stack:
+        shares = shares_of(self.checkpoints, self.files, weights)
+        return build_stack(self.checkpoints, shares, members_task(self.checkpoints, shares, None, task))
+
+    def average(self, weights: Numbers | None = None) -> nn.Module | None:
+        """None for several architectures, and for weights that lie too far apart to share a start."""
+        shares = shares_of(self.checkpoints, self.files, weights)
+        if not self.checkpoints.share_an_architecture(shares):
+            return None
+        model, norm_kept = build_average(self.checkpoints, shares, None)
+        return model if norm_kept >= LEAST_NORM_KEPT else None
+
+
+def open_members(
+    given: Paths,
+    reading: ReadingOptions = ReadingOptions(),
+    stated: StatedPreprocessing = StatedPreprocessing(),  # noqa: B008
+) -> Members:
+    """On the best device, without any thresholds. Their preprocessing is None where it would be a guess."""
+    files = list_files(given)
+    factories = (spec for spec in reading.architectures if not is_file(spec) and not is_library_name(spec))
+    saved = {file: model for file in files if reading.key is None and (model := saved_model_of(file))}
+    source = own_layers(reading.source or (next(factories, None) if saved else None))
+    readers = _of_weights_alone([file for file in files if file not in saved], reading, source)
+    by_model: dict[Path, Checkpoints] = {}
+    by_structure = {_structure(reader.model): reader for reader in readers.values() if saved}
+    for file, model in saved.items():
+        if model not in by_model:
+            reader = _reader(_network_in(model, source), reading)
+            by_model[model] = by_structure.setdefault(_structure(reader.model), reader)
+        readers[file] = by_model[model]
+    checkpoints = next(iter(readers.values()))
+    checkpoints.others = {file: reader for file, reader in readers.items() if reader is not checkpoints}
+    _record_preprocessing(checkpoints, list(readers), stated)
+    distinct = [checkpoint.path for checkpoint in checkpoints.distinct(files)]
+    checkpoints.agreed(distinct)
+    return Members(checkpoints, distinct, [file for file in files if file not in distinct])
+
+
+def fed_like(first: Preprocessing, own: Preprocessing) -> Preprocessing:
+    """For a library's settings. Another crop costs little, but another scale of pixels spoils the answers."""
+    return replace(first, mean=own.mean, std=own.std)
+
+
+def _record_preprocessing(checkpoints: Checkpoints, files: list[Path], stated: StatedPreprocessing) -> None:
+    first = None
+    for file in files:
+        info = checkpoints.info_of(file)
+        known = known_preprocessing(info.attach_to(copy.copy(checkpoints.reader_of(file).model)), stated)
+        if known and info.preprocessing is None:
+            known = fed_like(first := first or known, known)
+        size = stated.size or info.input_size
+        checkpoints.infos[file] = info.with_changes(preprocessing=known, input_size=size)
+
+
+def _own(info: ModelInfo) -> dict[str, Any]:
+    """What one member does not share with the others."""
+    return {name: getattr(info, name) for name in ("learned_from", "chosen_by", "held_out_from", "chosen_on")}
+
+
+def _reader(model: nn.Module, reading: ReadingOptions) -> Checkpoints:
+    return Checkpoints(model.to(best_device()), reading.ema, reading.key)
+
+
+def _network_in(path: Path, source: nn.Module | None) -> nn.Module:
+    run = RunFiles(path)
+    is_unfinished = origin_of(path) is Origin.RUN and not run.model_file.exists()
+    model = without_thresholds(load(run.checkpoint_file if is_unfinished else path, source))
+    if isinstance(model, Stack):
+        raise BranchifyError(f"{path} is a stack, and not one model. Give its members' files.")
+    return model
+
+
+def _structure(model: nn.Module) -> str:
+    """Weights of the same shapes may still belong to another network, as with another stride."""
+    record = Writer().module(model.eval().requires_grad_())
+    descriptive = {"_branchify_info", "plan", *(field.name for field in fields(ModelInfo))}
+    record["attributes"] = {k: v for k, v in record["attributes"].items() if k not in descriptive}
+    return json.dumps(record, sort_keys=True)
+
+
+def _of_weights_alone(
+    files: list[Path], reading: ReadingOptions, source: nn.Module | None
+) -> dict[Path, Checkpoints]:
+    """Each goes with the architecture that it fits, and those of the first come first."""
+    if not files:
+        return {}
+    if not reading.architectures:
+        raise BranchifyError(f"{files[0]} has weights alone. Give their MODEL first, such as resnet18.")
+    found: dict[Path, Checkpoints] = {}
+    for spec in dict.fromkeys(reading.architectures):
+        if len(reading.architectures) == 1:
+            return dict.fromkeys(files, _built_like(spec, files[0], reading, source))
+        reader = None
+        for file in files:
+            with suppress(OtherArchitecture):
+                (tried := reader or _built_like(spec, file, reading, source)).read(file)
+                if found.setdefault(file, reader := tried) is not reader:
+                    raise BranchifyError(f"{file} fits both {spec} and an earlier MODEL. Leave one out.")
+        if reader is None:
+            raise BranchifyError(f"No checkpoint fits {spec}. Leave that MODEL out.")
+    if unfit := [file for file in files if file not in found]:
+        raise BranchifyError(f"{unfit[0]} fits none of the architectures. Add its own with also=.")
+    return found
+
+
+def _built_like(spec: str, file: Path, reading: ReadingOptions, source: nn.Module | None) -> Checkpoints:
+    if is_file(spec):
+        return _reader(_network_in(Path(spec), source), reading)
+    return _reader(model_for_checkpoint(spec, file, reading.ema, reading.key, reading.num_classes), reading)
