@@ -19,7 +19,7 @@ from .nn.plan import Plan as Plan
 from .nn.predictor import Predictor as Predictor
 from .nn.stack import Stack as Stack
 from .rewrite.analyse.rules.custom import register_rule as register_rule
-from .rewrite.transform import transform as transform
+from .workflows.transform import transform as transform
 from .workflows.evaluate.evaluate import evaluate as evaluate
 from .workflows.predict.predict import predict as predict
 from .workflows.predict.predict import preprocess as preprocess

@@ -146,7 +146,7 @@ def assert_same_outputs(first, second):
 
 def assert_rebuilt_faithfully(source, size):
     """With one branch and the source's weights, both modes give the source's outputs."""
-    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=size))
+    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=size, init="fresh"))
     images = torch.randn(2, *size)
     for training in (False, True):
         outputs = []

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import nn
 
 from branchify._utils.checks import InputSize, check_input_size, check_tolerance
-from branchify._utils.introspect import default_input_size, first_weight, unwrap
+from branchify._utils.introspect import first_weight, unwrap
+from branchify.core.info import ModelInfo, input_size_of
 from branchify.cost.count import Count, count
 from branchify.cost.report import CostPair, Report, Row
 from branchify.nn.ensemble import Ensemble
@@ -24,15 +25,17 @@ def audit(
         model: The reference, usually the source of the ensemble.
         ensemble: The module whose cost should match.
         input_size: The shape of one input, such as (3, 224, 224). Defaults to the size that the ensemble
-            was matched at, else to the model's own.
+            was matched at, else to the one that either model records.
         tolerance: The relative gap allowed in parameters and in MACs.
     """
     model, ensemble, tolerance = unwrap(model), unwrap(ensemble), check_tolerance(tolerance)
-    if input_size is not None:
-        size = check_input_size(input_size)
-    else:
-        plans = [module.plan for module in (ensemble, model) if isinstance(module, Ensemble)]
-        size = plans[0].input_size if plans else default_input_size(model)
+    plans = [module.plan for module in ensemble.modules() if isinstance(module, Ensemble)]
+    recorded = (
+        plans[0].input_size
+        if plans
+        else input_size_of(ensemble if ModelInfo.of(ensemble).preprocessing else model)
+    )
+    size = recorded if input_size is None else check_input_size(input_size)
     source = count(model, size, "source")
     return _report(source, first_weight(model).element_size(), ensemble, size, tolerance)
 
@@ -70,7 +73,11 @@ def _report(
 def _rows(plan: Plan, source: Count, built: Count) -> Iterator[Row]:
     parts = ["trunk", *(f"branches.{index}" for index in range(plan.n))]
     costs = {"source": _by_stage(plan, source.entries, None)}
-    costs |= {part: _by_stage(plan, _inside(part, built), part == "trunk") for part in parts}
+    entries = {part: _inside(part, built) for part in parts}
+    in_tail = tuple(f"{layer.path}." for layer in (plan.tail.layers if plan.tail else ()))
+    entries["tail"] = [one for part in parts[1:] for one in entries[part] if f"{one[0]}.".startswith(in_tail)]
+    entries |= {part: [one for one in entries[part] if one not in entries["tail"]] for part in parts[1:]}
+    costs |= {part: _by_stage(plan, own, part == "trunk") for part, own in entries.items()}
     for stage in plan.stages:
         yield Row(stage.name, "source", stage.layers, costs["source"][stage.name])
         for name, part in plan.parts_of(stage).items():

@@ -139,7 +139,7 @@ def sheet(report: Report, name: str = "") -> Sheet:
         f"MACs {macs.original:,} -> {macs.ensemble:,} ({macs.ratio - 1:+.2%})."
     )
     return Sheet(
-        title=f"{title}:\n{plan.summary()}" if plan else title,
+        title=f"{title}:\n{plan.summary()}\n{plan.describe_start()}" if plan else title,
         columns=("Stage", "Part", "Widths", "Groups", "Params", "MACs", "Activations"),
         labels=4,
         sections=sections,

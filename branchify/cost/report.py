@@ -26,7 +26,7 @@ Comparison = CostPair  # its name in the first release's pickles
 
 @dataclass(frozen=True)
 class Row:
-    """One stage of one part: "source", "trunk", "branches.0" and so on, or "head"."""
+    """One stage of one part: "source", "trunk", "branches.0" and so on, "tail" or "head"."""
 
     stage: str
     part: str
@@ -72,6 +72,9 @@ class Report:
             "input_size": list(self.input_size),
             "split": self.plan and self.plan.split,
             "groups": self.plan and list(self.plan.groups),
+            "init": self.plan and self.plan.init,
+            "branched_share": self.plan and self.plan.branched_share,
+            "fit": self.plan and self.plan.fit and asdict(self.plan.fit),
             "stages": [
                 {
                     "stage": row.stage,

@@ -49,7 +49,11 @@ class Ensemble(TimmInterface):
             if members:
                 raise BranchifyError("The ensemble has no classifier. Give it one with reset_classifier.")
             return self._forward_without_classifier(x)
-        features = self.trunk(x)
+        features, branches = self.trunk(x), self._subnets()
+        if not members and self._can_join():
+            # The tail is affine, so its result on the mean is the mean of its results.
+            reached = [branch(features, to_tail=True) for branch in branches]
+            return branches[0].run_tail(*(torch.stack(alike).mean(0) for alike in zip(*reached, strict=True)))
         return self._finish([branch(features) for branch in self.branches], x.shape[0], members)
 
     def answer(self, x: Tensor, task: Task) -> Answer:
@@ -62,14 +66,24 @@ class Ensemble(TimmInterface):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         try:
+            self._require_one_tail(state_dict)
             return super().load_state_dict(state_dict, strict, assign)
         except RuntimeError as error:
-            error.add_note(
-                "These weights fit only an ensemble with the plan that they were trained in: transform with "
-                'the same options. For weights from before the default plan changed, add widths="legacy". '
-                "branchify.save and load keep the plan with the weights."
-            )
+            error.add_note(_how_to_load(state_dict))
             raise
+
+    def _can_join(self) -> bool:
+        branches = self._subnets()
+        if self.plan.tail is None or not isinstance(self.head, MeanHead):
+            return False
+        return all(branch.can_join(branches[0]) for branch in branches)
+
+    def _require_one_tail(self, state_dict: Mapping[str, Any]) -> None:
+        """torch would load each branch's classifier over the one before."""
+        for layer in self.plan.tail.layers if self.plan.tail else ():
+            is_one_layer = len({branch.get_submodule(layer.path) for branch in self.branches}) == 1
+            if is_one_layer and not _is_shared(state_dict, f"{layer.path}.weight"):
+                raise RuntimeError(f"These branches share {layer.path}, and the weights have one for each.")
 
     def _finish(self, outputs: list[Any], batch: int, members: bool) -> Any:
         is_structure = isinstance(outputs[0], tuple | list | dict)
@@ -89,3 +103,23 @@ class Ensemble(TimmInterface):
         # A learned head needs the axes that a final squeeze() takes away.
         shape = with_batch_axis(members[0], batch).shape
         return self.head(members.reshape(-1, *shape)).reshape(members.shape[1:])
+
+
+def _is_shared(state_dict: Mapping[str, Any], name: str) -> bool:
+    first, second = (state_dict.get(f"branches.{index}.{name}") for index in (0, 1))
+    return first is None or second is None or first.is_meta or torch.equal(first, second)
+
+
+def _how_to_load(state_dict: Mapping[str, Any]) -> str:
+    """The names of the weights show where their ensemble was split."""
+    in_trunk = [name.removeprefix("trunk.") for name in state_dict if name.startswith("trunk.")]
+    first = next((name for name in state_dict if name.startswith("branches.0.")), "").split(".")[2:-1]
+    around = (".".join(first[:depth]) for depth in range(1, len(first) + 1))
+    split = next((path for path in around if not any(name.startswith(f"{path}.") for name in in_trunk)), None)
+    place = f', split="{split}"' if split else ""
+    return (
+        "These weights fit only an ensemble with the plan that they were trained in. Transform with the same "
+        f'options as then, and init="fresh"{place}. If they were fitted with a shared classifier, use '
+        'init="fit" there; for weights from the first release, add widths="legacy". '
+        "branchify.save and load keep the plan with the weights."
+    )

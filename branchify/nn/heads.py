@@ -56,6 +56,14 @@ def make_head(kind: str, n: int, classes: int) -> nn.Module:
     return AttentionHead(classes) if kind == "attention" else MeanHead()
 
 
+@torch.no_grad()
+def weigh_equally(head: nn.Module) -> None:
+    """Start a learned head as the mean, from which it can still learn."""
+    for layer in (getattr(head, name) for name in ("gate", "query") if hasattr(head, name)):
+        for parameter in layer.parameters():
+            parameter.zero_()
+
+
 def head_cost(kind: str, n: int, classes: int, pixels: int = 1) -> Cost:
     if kind == "linear":
         return Cost(params=n * n * classes + n, macs=n * n * classes * pixels, activations=n * pixels)

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 
 from branchify._utils.pickling import stored
 
+_STARTS = {
+    "fresh": "drawn anew, and predict nothing until they are trained",
+    "inherit": "started from the source's own channels, and not fitted",
+    "fit": "fitted to the source",
+}
+
 
 @stored
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Stage:
 @stored
 @dataclass(frozen=True)
 class Part:
-    """The trunk or one branch, as built."""
+    """The trunk, one branch or their shared tail, as built."""
 
     groups: int
     layers: tuple[LayerPlan, ...]
@@ -69,17 +75,19 @@ class Deviation:
 @stored
 @dataclass(frozen=True)
 class FitReport:
-    """How closely `init="fit"` followed the source on inputs that it held out, before any training."""
+    """How closely a fit followed the source on inputs that it held out, before any training."""
 
     fitted_inputs: int
     held_out_inputs: int
     agreement: float | None  # the share of equal predictions; None for regression
     explained_variance: float  # of the source's logits: 1 is a perfect match
+    is_generated: bool = False  # whether the inputs were drawn, for want of data
 
     def summary(self) -> str:
         agrees = "" if self.agreement is None else f"agrees on {self.agreement:.1%} of predictions and "
+        kind = "generated inputs" if self.is_generated else "inputs"
         return (
-            f"fitted on {self.fitted_inputs:,} inputs; on {self.held_out_inputs:,} others it {agrees}"
+            f"fitted on {self.fitted_inputs:,} {kind}; on {self.held_out_inputs:,} others it {agrees}"
             f"explains {self.explained_variance:.1%} of the variance in the source's outputs"
         )
 
@@ -101,6 +109,8 @@ class Plan:
     branches: tuple[Part, ...]
     deviations: tuple[Deviation, ...]
     fit: FitReport | None = None
+    init: str | None = None  # how the branches were started; older files do not say
+    tail: Part | None = None  # the layers that the branches share, which their own costs leave out
 
     @property
     def n(self) -> int:
@@ -109,6 +119,18 @@ class Plan:
     @property
     def groups(self) -> tuple[int, ...]:
         return tuple(branch.groups for branch in self.branches)
+
+    @property
+    def branched_share(self) -> float:
+        """Of the ensemble's parameters, those that belong to one branch alone."""
+        return sum(branch.cost.params for branch in self.branches) / self.ensemble.params
+
+    def describe_start(self) -> str:
+        """How much is branched, and what the branches' weights were when the ensemble was made."""
+        shared = f", which share {', '.join(layer.path for layer in self.tail.layers)}" if self.tail else ""
+        start = self.fit.summary() if self.fit else _STARTS.get(self.init or "")
+        branched = f"{self.branched_share:.0%} of the parameters are in the branches{shared}"
+        return f"{branched}\nThey were {start}" if start else branched
 
     def summary(self) -> str:
         return (
@@ -121,9 +143,8 @@ class Plan:
             self.summary(),
             f"{self.ensemble.params / self.source.params:.3f}x parameters and "
             f"{self.ensemble.macs / self.source.macs:.3f}x MACs at input size {self.input_size}",
+            self.describe_start(),
         ]
-        if self.fit:
-            lines.append(self.fit.summary())
         for stage in self.stages:
             lines.append(f"{stage.name}: widths {describe_widths(stage.layers)} in the source")
             for name, part in self.parts_of(stage).items():
@@ -134,10 +155,14 @@ class Plan:
         return "\n".join(lines)
 
     def parts_of(self, stage: Stage) -> dict[str, Part]:
-        """The parts that hold a stage, by their module path in the ensemble."""
+        """The parts that hold a stage, by their module path in the ensemble, or as "tail"."""
         if stage.shared:
             return {"trunk": self.trunk}
-        return {f"branches.{index}": branch for index, branch in enumerate(self.branches)}
+        parts = {f"branches.{index}": branch for index, branch in enumerate(self.branches)}
+        if not self.tail or not self.tail.layers_in(stage):
+            return parts
+        has_own_weights = stage.cost.params > self.tail.cost.params
+        return (parts if has_own_weights else {}) | {"tail": self.tail}
 
 
 def _distinct(values: Iterable[int]) -> str:

@@ -4,15 +4,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 from torch import nn
 
-from branchify._utils.checks import InputSize
-from branchify._utils.introspect import first_weight
-from branchify._utils.timing import ratio, take_turns
-from branchify.engines.optimize import optimize
-from branchify.engines.workloads import random_images, settled, throughput_batch
-from branchify.errors import BranchifyError
 from branchify.nn.plan import Deviation
 from branchify.rewrite.solve.planner import Planner
 from branchify.rewrite.solve.scheme import Scheme
@@ -22,42 +17,19 @@ ALLOWED_SLOWDOWN = 0.04
 LEAST_GAIN = 0.01  # a change that saves less time than this is not kept
 LEAST_SHARE = 0.05
 MOST_SHARES = 5
-_SECONDS = 2.0  # of timing, for each trial and batch size
 
 
-def require_real_weights(source: nn.Module) -> None:
-    if first_weight(source).is_meta:
-        raise BranchifyError(
-            'widths="latency" times the model, so build it on a real device and not on meta.'
-        )
-
-
-class Stopwatch:
-    """Times models against a source, in the engine that was asked for or that runs the source fastest."""
-
-    def __init__(self, source: nn.Module, size: InputSize, engine: str) -> None:
-        self._size, self._device = size, first_weight(source).device
-        self._images = random_images(source, throughput_batch(self._device), size)
-        self._source = optimize(settled(source, size), self._images, engine=engine)  # type: ignore[arg-type]
+class Timer(Protocol):
+    """As text, it says where it measures."""
 
     def slowdown(self, model: nn.Module) -> float:
-        """The larger of the ratios at batch 1 and at the throughput batch."""
-        trial = optimize(settled(model, self._size), self._images, engine=self._source.engine)  # type: ignore[arg-type]
-        ratios = []
-        for images in (self._images[:1], self._images):
-            ways = {"trial": partial(trial, images), "source": partial(self._source, images)}
-            times = take_turns(ways, self._device, _SECONDS)
-            ratios.append(ratio(times["trial"], times["source"]).median)
-        return max(ratios)
-
-    def __str__(self) -> str:
-        return f"in {self._source.engine} on {self._device.type} at batches of 1 and {len(self._images)}"
+        """The model's time as a multiple of the source's."""
 
 
 def match_latency(
-    planner: Planner, build: Callable[[Scheme], nn.Module], stopwatch: Stopwatch, tolerance: float
+    planner: Planner, best: Scheme, build: Callable[[Scheme], nn.Module], stopwatch: Timer, tolerance: float
 ) -> tuple[Scheme, Deviation]:
-    """Plans at parity are tried first. Only if none is fast enough do the branches get narrower."""
+    """From `best` on, plans at parity go first. Only if none is fast enough do the branches get narrower."""
     timed: dict[object, float] = {}
 
     def slowdown(scheme: Scheme) -> float:
@@ -67,7 +39,6 @@ def match_latency(
         return timed[layers]
 
     allowed = 1 + max(tolerance, ALLOWED_SLOWDOWN)
-    best = planner.default()
     for change in _changes(planner.later_splits(best.split)):
         if slowdown(best) <= allowed:
             break
@@ -86,7 +57,7 @@ def match_latency(
         warnings.warn(
             f"No widths reached the source's time: the branches {reason}. "
             "Try fewer branches or a later split.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return best, Deviation("branches", reason)
 

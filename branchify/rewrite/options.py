@@ -13,7 +13,6 @@ from branchify._utils.checks import (
     check_sequence,
     check_tolerance,
 )
-from branchify.engines.accelerate import ENGINES
 from branchify.errors import BranchifyError
 
 WIDTHS = ("parity", "paper", "latency", "legacy")
@@ -29,10 +28,15 @@ class Options:
     input_size: InputSize | None
     widths: str
     tolerance: float
-    init: str
+    init: str | None  # None until the source has been seen
     head: str
     seed: int | None
-    engine: str
+    must_follow: bool = True  # False takes the nearest split where a fit follows its source from none
+
+    @property
+    def is_source(self) -> bool:
+        """Whether the ensemble is one plain branch, with the source's own widths."""
+        return self.groups == (1,) and self.shared_groups == 1 and self.head == "mean"
 
 
 def check_options(
@@ -43,16 +47,13 @@ def check_options(
     input_size: object = None,
     widths: object = WIDTHS[0],
     tolerance: object = 0,
-    init: object = INITS[0],
+    init: object = None,
     head: object = HEADS[0],
     seed: object = None,
-    engine: object = "auto",
 ) -> Options:
     """Needs no model, so that a command can refuse its flags before it builds one."""
     if not isinstance(split, str | None):
         raise BranchifyError(f"split must be a module path such as 'layer3'; got {type(split).__name__}.")
-    if engine != "auto" and widths != "latency":
-        raise BranchifyError('engine says where widths="latency" is timed. Add that, or leave engine out.')
     return Options(
         groups=_check_groups(n, groups),
         split=split,
@@ -60,10 +61,9 @@ def check_options(
         input_size=None if input_size is None else check_input_size(input_size),
         widths=check_choice("widths", widths, WIDTHS),
         tolerance=check_tolerance(tolerance),
-        init=check_choice("init", init, INITS),
+        init=None if init is None else check_choice("init", init, INITS),
         head=check_choice("head", head, HEADS),
         seed=None if seed is None else check_count("seed", seed, 2**64 - 1, least=0),
-        engine=check_choice("engine", engine, ENGINES),
     )
 
 

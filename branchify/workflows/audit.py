@@ -13,7 +13,7 @@ from branchify.cost.audit import audit, audit_against_plan
 from branchify.cost.report import Report
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
-from branchify.rewrite.transform import transform
+from branchify.workflows.transform import transform
 from branchify.zoo.by_name import build_for_counting, build_for_timing
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import branchify
-from branchify.engines import accelerate
+from branchify.engines import accelerate, stopwatch
 from branchify.rewrite import latency
 from tests.support import SMALL, small_net
 
@@ -52,7 +52,7 @@ def test_a_saved_ensemble_is_timed_as_it_is(command, tmp_path):
 
 def test_audit_gives_latency_widths_real_weights(command, monkeypatch):
     monkeypatch.setattr(latency, "ALLOWED_SLOWDOWN", 1000)
-    monkeypatch.setattr(latency, "_SECONDS", 0)
+    monkeypatch.setattr(stopwatch, "_SECONDS", 0)
     monkeypatch.setattr(accelerate, "installed_onnx_engines", list)
     _, out, _ = command("audit", "test_resnet", "--widths", "latency", "--input-size", "3,32,32")
     assert "spend 100% of their budget" in out and "torch" in out

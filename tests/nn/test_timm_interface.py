@@ -46,7 +46,7 @@ def reloaded(model, folder):
 
 
 def assert_divides_like(source, size):
-    ensemble = copy_weights(source, branchify.transform(source, n=1, input_size=size))
+    ensemble = copy_weights(source, branchify.transform(source, n=1, input_size=size, init="fresh"))
     features = source.forward_features(images := torch.randn(2, *size))
     assert_close(ensemble.forward_features(images), features)
     assert_close(ensemble.forward_head(features), source(images))
@@ -204,7 +204,9 @@ def rates_and_decays(model):
 def test_timms_optimizer_treats_each_layer_as_it_does_in_the_source(source, tmp_path):
     source = copy.deepcopy(source)
     source.no_weight_decay = lambda: {"layer4.0.conv*"}
-    ensemble = reloaded(branchify.transform(source, n=2, input_size=SMALL, tolerance=0.1), tmp_path)
+    ensemble = reloaded(
+        branchify.transform(source, n=2, input_size=SMALL, tolerance=0.1, init="fresh"), tmp_path
+    )
     expected, found = rates_and_decays(source), rates_and_decays(ensemble)
     assert len(set(expected.values())) > 8 and expected["layer4.0.conv1.weight"][1] == 0
     for part in ("trunk", "branches.0", "branches.1"):
@@ -260,7 +262,9 @@ def test_a_matcher_that_refuses_to_answer_counts_as_none(ensemble):
 
     source = small_net()
     source.group_matcher = refuse
-    assert rates_and_decays(branchify.transform(source, input_size=SMALL)) == rates_and_decays(ensemble)
+    assert rates_and_decays(branchify.transform(source, input_size=SMALL, init="fresh")) == rates_and_decays(
+        ensemble
+    )
 
 
 def test_a_pooling_that_makes_maps_of_its_own_belongs_to_the_head():

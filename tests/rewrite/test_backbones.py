@@ -60,11 +60,13 @@ def source(spec):
 
 @pytest.fixture(scope="module")
 def branched(source):
-    return branchify.transform(source, n=3, groups=(1, 2, 3), input_size=SIZE, seed=0)
+    return branchify.transform(source, n=3, groups=(1, 2, 3), input_size=SIZE, seed=0, init="fresh")
 
 
 def test_one_branch_with_copied_weights_is_the_source(source):
-    rebuilt = copy_weights(source, branchify.transform(source, n=1, groups=(1,), input_size=SIZE))
+    rebuilt = copy_weights(
+        source, branchify.transform(source, n=1, groups=(1,), input_size=SIZE, init="fresh")
+    )
     images = torch.randn(2, 3, 64, 64)
     with torch.no_grad():
         assert torch.equal(rebuilt(images), source(images))

@@ -103,7 +103,7 @@ def test_save_and_load_give_the_same_logits(branched, images, tmp_path):
 
 
 def test_one_branch_with_copied_weights_is_the_source(source, images):
-    rebuilt = copy_weights(randomise_scales(source), branchify.transform(source, n=1))
+    rebuilt = copy_weights(randomise_scales(source), branchify.transform(source, n=1, init="fresh"))
     with torch.no_grad():
         expected = source(images)
         assert torch.equal(rebuilt(images), expected)

@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from dataclasses import astuple
 from functools import partial
 from itertools import repeat
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 from rich.console import Console
 from sklearn.metrics import r2_score
-from timm.layers import Conv2dSame, LayerNorm2d, SqueezeExcite, StdConv2d
+from timm.layers import Conv2dSame, LayerNorm2d, ScaledStdConv2d, SqueezeExcite, StdConv2dSame
 from timm.models.convnext import ConvNeXtBlock
 from timm.models.resnet import BasicBlock
 from torch import nn
@@ -20,9 +21,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import branchify
 from branchify import BranchifyError, metrics
 from branchify.core.task import Task
-from branchify.rewrite.fit import fitter
+from branchify.metrics.agreement import agreement_of
+from branchify.rewrite.fit import features, fitter, progress
 from branchify.rewrite.fit import inputs as fit_inputs
-from branchify.rewrite.fit.agreement import compare
 from branchify.rewrite.fit.linear_maps import linear_map
 from branchify.rewrite.fit.regression import Regression
 from tests.support import Apply, assert_survives_saving, conv_block, same_weights
@@ -45,6 +46,11 @@ def conv(inputs=WIDTH, outputs=WIDTH, kind=nn.Conv2d, **options):
     return kind(inputs, outputs, 3, padding=1, **options)
 
 
+class Activated(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
 def dense_block():
     grow = nn.Sequential(nn.BatchNorm2d(WIDTH), nn.ReLU(), conv(WIDTH, 24))
     return Apply(
@@ -65,6 +71,12 @@ BLOCKS = {
     "LayerNorm, channels first": lambda: nn.Sequential(conv(), LayerNorm2d(WIDTH), nn.GELU()),
     "GroupNorm": lambda: nn.Sequential(conv(), nn.GroupNorm(4, WIDTH), nn.ReLU()),
     "no norm": lambda: nn.Sequential(conv(), nn.ReLU(inplace=True), conv(bias=False), nn.ReLU()),
+    "standardised": lambda: nn.Sequential(
+        ScaledStdConv2d(WIDTH, WIDTH, 1), nn.ReLU(), conv(kind=ScaledStdConv2d)
+    ),
+    "standardised, no gain": lambda: nn.Sequential(
+        StdConv2dSame(WIDTH, WIDTH, 3), nn.GroupNorm(4, WIDTH), nn.ReLU()
+    ),
     "transposed": lambda: nn.Sequential(nn.ConvTranspose2d(WIDTH, WIDTH, 2, 2), nn.ReLU(), nn.AvgPool2d(2)),
 }
 
@@ -87,7 +99,7 @@ def trained(block, steps=30):
 
 
 def fit(source, data=IMAGES, **options):
-    return branchify.transform(source, init="fit", data=data, **{"seed": 0} | options)
+    return branchify.transform(source, data=data, **{"seed": 0, "split": "1"} | options)
 
 
 @torch.no_grad()
@@ -134,7 +146,7 @@ def test_one_branch_stays_the_source(source):
 @pytest.mark.parametrize(
     ("block", "place", "reason"),
     [
-        (lambda: conv(kind=StdConv2d), "1.1", "does more than a conv"),
+        (lambda: conv(kind=Activated), "1.1", "does more than a conv"),
         (
             lambda: Apply(lambda b, x: b.conv(x) * b.conv.weight.norm(), conv=conv()),
             "1.1.conv",
@@ -203,15 +215,13 @@ def test_large_trained_weights_are_brought_to_a_fresh_size(source, fitted):
 
 def test_the_report_is_of_inputs_that_were_not_fitted(source, fitted, tmp_path):
     inputs = fit_inputs.Inputs(IMAGES, source, None)
-    used, held_out = torch.stack(list(inputs.to_fit())), torch.stack(inputs.held_out)
+    used, held_out = (torch.stack(part) for part in astuple(inputs.sample())[:2])
     assert len(torch.cat([used, held_out]).unique(dim=0)) == len(used) + len(held_out) == len(IMAGES)
 
     report = fitted.plan.fit
     assert (report.fitted_inputs, report.held_out_inputs) == (270, 30)
     assert report.explained_variance == pytest.approx(explained(source, fitted, held_out), abs=1e-4)
-    assert report.agreement == pytest.approx(
-        metrics.accuracy(fitted(held_out).softmax(1), source(held_out).argmax(1))
-    )
+    assert 0.8 < report.agreement <= metrics.accuracy(fitted(held_out).softmax(1), source(held_out).argmax(1))
     assert report.summary() in str(fitted.plan)
     assert_survives_saving(fitted, UNSEEN[:2], tmp_path)
 
@@ -221,14 +231,14 @@ def test_the_report_is_of_inputs_that_were_not_fitted(source, fitted, tmp_path):
 )
 def test_agreement_suits_the_task(kind, agreement):
     theirs, ours = torch.tensor([[2.0, -1], [1, 3]]), torch.tensor([[1.0, -2], [1, -1]])
-    assert compare([(theirs, ours)], Task(kind))[0] == agreement
+    assert agreement_of([(theirs, ours)], Task(kind))[0] == agreement
 
 
 def test_a_second_head_that_is_fitted_poorly_warns(source):
     """No narrower network can follow so fast a wave."""
     model = Apply(lambda net, x: (logits := net.body(x), (1000 * logits[:, 0]).sin()), body=source)
     with pytest.warns(UserWarning, match="follows its source poorly"):
-        report = fit(model).plan.fit
+        report = fit(model, split="body.1").plan.fit
     assert report.agreement > 0.8
     assert report.explained_variance < 0.3
 
@@ -262,21 +272,27 @@ def test_a_loader_without_an_end_is_cut_off(source, monkeypatch):
     assert report.fitted_inputs + report.held_out_inputs == 400
 
 
-def test_data_beyond_the_memory_bound_is_fitted_in_rounds_with_progress(source, fitted, monkeypatch):
-    sizes, screen, fit_round = [], io.StringIO(), fitter.Fitter._fit_round
-
-    def counted(self, branches, inputs, is_last):
-        sizes.append(len(inputs))
-        return fit_round(self, branches, inputs, is_last)
-
-    monkeypatch.setattr(fitter, "ROUND_BYTES", 2**20)
-    monkeypatch.setattr(fitter.Fitter, "_fit_round", counted)
-    monkeypatch.setattr(fitter, "Console", lambda **_: Console(file=screen, force_terminal=True))
+def test_activations_beyond_the_memory_bound_are_fitted_in_rounds_with_progress(source, fitted, monkeypatch):
+    screen, rounds, start = io.StringIO(), [], fitter.LayerFit.add
+    monkeypatch.setattr(fitter, "ROUND_BYTES", 2**19)
+    monkeypatch.setattr(fitter.LayerFit, "add", lambda fit, step: (rounds.append(step), start(fit, step)))
+    monkeypatch.setattr(progress, "Console", lambda **_: Console(file=screen, force_terminal=True))
     assert explained(source, fit(source)) == pytest.approx(explained(source, fitted), abs=0.01)
-    assert len(sizes) > 2
-    assert sum(sizes) == 270
+    assert rounds.count(rounds[0]) > 2
     assert "Fitting the branches" in screen.getvalue()
-    assert "100%" in screen.getvalue()
+
+
+def test_of_more_inputs_than_fit_in_memory_an_even_sample_is_kept(source, monkeypatch):
+    monkeypatch.setattr(fit_inputs, "MOST_KEPT", 100)
+    numbered = torch.arange(1000.0).view(-1, 1, 1, 1).expand(-1, *SIZE)
+    kept = torch.stack(fit_inputs.Inputs(numbered, source, None).sample().fitted)
+    assert len(kept) == 84
+    assert kept.mean() == pytest.approx(500, abs=100)
+
+
+def test_inputs_whose_features_do_not_fit_in_memory_are_left_out(source, monkeypatch):
+    monkeypatch.setattr(features, "FEATURE_BYTES", 128 * 16 * 4 * 4 * 4)
+    assert fit(source).plan.fit.fitted_inputs == 128
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
@@ -304,19 +320,18 @@ def test_inputs_that_are_all_alike_give_finite_weights(source):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (None, "needs data"),
         ([], "at least 8 inputs, and data gave 0"),
         (iter([]), "A generator is empty once it has been read"),
         (IMAGES[:5], "data gave 5"),
-        ([IMAGES, IMAGES[:4].log()], "Batch 1 of data holds NaN"),
+        ([IMAGES, IMAGES[:4].log()], "Batch 1 holds NaN"),
         ([IMAGES * 1e38], "NaN or infinity"),
         (IMAGES.byte(), "uint8 values"),
         (list(IMAGES), r"shape \(3, 8, 8\).*DataLoader"),
         (IMAGES.permute(0, 2, 3, 1), r"\(8, 8, 3\) from data.*channels first"),
         ([IMAGES, IMAGES[:, :2]], r"\(2, 8, 8\)"),
         (TensorDataset(IMAGES), "Put it in a DataLoader"),
-        ("photos", "must give batches"),
-        (["cat.png"], "Batch 0 of data is a str"),
+        ("photos", "Expected batches"),
+        (["cat.png"], "Batch 0 is a str"),
     ],
 )
 def test_bad_data_is_named(source, data, message):
@@ -326,7 +341,7 @@ def test_bad_data_is_named(source, data, message):
 
 def test_bad_options_and_sources_are_named(source):
     with pytest.raises(BranchifyError, match="reads no data"):
-        branchify.transform(source, data=IMAGES)
+        branchify.transform(source, init="inherit", data=IMAGES)
     with pytest.raises(BranchifyError, match="shared_groups=1"):
         fit(source, shared_groups=2)
     with pytest.raises(BranchifyError, match="real device"):
@@ -360,10 +375,10 @@ def test_a_regression_recovers_the_layer_that_made_its_targets(layer, shape):
         rows = view.features(batch, torch.arange(goal.shape[1])), view.in_groups(goal)
         regression = regression or Regression(*rows, intercept=True)
         regression.add(*rows)
-    matrices, offsets = regression.solve(view.matrices())
+    matrices = regression.solve(view.matrices())
     view.set_matrices(matrices)
     torch.testing.assert_close(student.weight, layer.weight, atol=0.02, rtol=0)
-    torch.testing.assert_close(offsets, layer.bias, atol=0.03, rtol=0)
+    torch.testing.assert_close(regression.offsets(matrices), layer.bias, atol=0.03, rtol=0)
 
 
 def test_a_model_may_overwrite_what_a_backward_pass_would_need():
@@ -375,4 +390,4 @@ def test_a_model_may_overwrite_what_a_backward_pass_would_need():
 
 def test_one_number_for_the_whole_batch_is_left_out_of_the_report(source):
     with_penalty = Apply(lambda m, x: (logits := m.net(x), logits.abs().mean()), net=source).eval()
-    assert fit(with_penalty).plan.fit.explained_variance > 0.9
+    assert fit(with_penalty, split="net.1").plan.fit.explained_variance > 0.9

@@ -252,7 +252,7 @@ def test_modes_switch_whichever_mode_the_source_was_in(training):
 @pytest.mark.zoo
 def test_same_padding_runs_at_another_size():
     source, images = randomise_scales(build("tf_efficientnet_b0")).eval(), torch.randn(2, 3, 65, 65)
-    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=(3, 64, 64)))
+    rebuilt = copy_weights(source, branchify.transform(source, n=1, input_size=(3, 64, 64), init="fresh"))
     assert torch.equal(rebuilt(images), source(images))
 
 

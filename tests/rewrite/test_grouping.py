@@ -57,7 +57,7 @@ def test_inverted_blocks_group_the_expansion_and_mix_in_the_projection():
 
 def test_plan_lists_each_layer_with_fewer_groups_than_asked():
     source = randomise_scales(build("resnet10t", channels=(16, 16, 64, 128), num_classes=10))
-    ensemble = branchify.transform(source, groups=(1, 2, 3))
+    ensemble = branchify.transform(source, groups=(1, 2, 3), init="fresh")
     short = {
         f"branches.{index}.{path}"
         for index, branch in enumerate(ensemble.branches)

@@ -18,7 +18,9 @@ def resnet():
 
 
 def rebuilt(source, **options):
-    return copy_weights(source, branchify.transform(source, n=1, input_size=SMALL, **options))
+    return copy_weights(
+        source, branchify.transform(source, n=1, input_size=SMALL, **{"init": "fresh"} | options)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +81,7 @@ def test_a_hook_replaces_a_blocks_input_and_result_until_it_is_removed(pair, sto
 def test_a_hook_that_the_source_had_fires_wherever_its_module_runs(path, calls, images):
     source, seen = small_net(widths=(8, 16, 32)), []
     source.get_submodule(path).register_forward_hook(lambda _, args, result: seen.append(result))
-    ensemble = branchify.transform(source, n=2, input_size=SMALL, tolerance=0.2)
+    ensemble = branchify.transform(source, n=2, input_size=SMALL, tolerance=0.2, init="fresh")
     seen.clear()
     ensemble(images)
     assert [len(result) for result in seen] == [len(images)] * calls

@@ -43,18 +43,22 @@ def test_spread_follows_the_source_law_at_the_new_width():
 @pytest.mark.zoo
 def test_a_trained_backbone_gets_the_constants_it_started_from(spec, path, value):
     source = nn.Sequential(randomise_scales(build(spec)), nn.Linear(1000, 5))
-    assert branchify.transform(source).branches[0].get_parameter(f"0.{path}").eq(value).all()
+    assert branchify.transform(source, init="fresh").branches[0].get_parameter(f"0.{path}").eq(value).all()
 
 
 def test_a_small_resnet_starts_its_branches_as_timm_would():
     source = randomise_scales(build("resnet10t", channels=(16, 16, 64, 128), num_classes=10))
-    block = branchify.transform(source, n=2, input_size=SMALL).branches[0].layer4[0]
+    block = branchify.transform(source, n=2, input_size=SMALL, init="fresh").branches[0].layer4[0]
     assert block.bn1.weight.eq(1).all() and block.bn2.weight.eq(0).all()
     assert std(block.conv2) == pytest.approx((2 / (9 * block.conv2.out_channels)) ** 0.5, rel=0.02)
 
 
 def test_a_trained_network_of_ones_own_gets_its_layers_defaults():
-    norm = branchify.transform(randomise_scales(small_net()), input_size=SMALL).branches[0].stage3[0][1]
+    norm = (
+        branchify.transform(randomise_scales(small_net()), input_size=SMALL, init="fresh")
+        .branches[0]
+        .stage3[0][1]
+    )
     assert same_weights(norm, nn.BatchNorm2d(norm.num_features))
 
 

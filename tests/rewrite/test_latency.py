@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import branchify
+from branchify.engines.stopwatch import Stopwatch
 from branchify.rewrite import latency
 from tests.support import SMALL, macs_of, params_of, small_net
 
@@ -25,9 +26,9 @@ def on_a_device_with(monkeypatch):
         def slowdown(_, trial):
             return trial.plan.ensemble.macs / trial.plan.source.macs + overhead(trial.plan)
 
-        monkeypatch.setattr(latency.Stopwatch, "__init__", lambda *_: None)
-        monkeypatch.setattr(latency.Stopwatch, "__str__", lambda _: "there")
-        monkeypatch.setattr(latency.Stopwatch, "slowdown", slowdown)
+        monkeypatch.setattr(Stopwatch, "__init__", lambda *_, **__: None)
+        monkeypatch.setattr(Stopwatch, "__str__", lambda _: "there")
+        monkeypatch.setattr(Stopwatch, "slowdown", slowdown)
         return branchify.transform(source, input_size=SMALL, widths="latency", **options)
 
     return transform

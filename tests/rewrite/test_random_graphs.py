@@ -172,7 +172,7 @@ def test_any_groups_reach_parity_train_and_save(examples):
     @given(networks(), st.lists(st.integers(1, 3), min_size=2, max_size=4))
     def check(network, groups):
         source, size = network
-        ensemble = branchify.transform(source, groups=groups, input_size=size)
+        ensemble = branchify.transform(source, groups=groups, input_size=size, init="fresh")
         inputs = torch.randn(2, *size)
         assert_parity(source, ensemble, size)
         shapes = [[output.shape for output in tree_leaves(model(inputs))] for model in (source, ensemble)]

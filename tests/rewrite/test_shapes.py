@@ -67,7 +67,7 @@ def source(target, inputs):
 
 @pytest.fixture(scope="module")
 def branched(target, source):
-    ensemble = branchify.transform(source, input_size=target.input_size, seed=0)
+    ensemble = branchify.transform(source, input_size=target.input_size, seed=0, init="fresh")
     stacking.refresh_norms(ensemble, [torch.randn(4, *target.small_size)])
     return ensemble.eval()
 

@@ -29,7 +29,9 @@ def tiny(middle=None):
 
 
 def rebuilt(source, **options):
-    return copy_weights(source, branchify.transform(source, n=1, input_size=SMALL, **options))
+    return copy_weights(
+        source, branchify.transform(source, n=1, input_size=SMALL, **{"init": "fresh"} | options)
+    )
 
 
 def assert_trains_alike(source, ensemble):

@@ -88,7 +88,7 @@ def test_default_input_size_comes_from_the_model():
 def test_source_is_untouched_and_shares_nothing(small_resnet):
     source = randomise_scales(copy.deepcopy(small_resnet))
     before = copy.deepcopy(source)
-    ensemble = branchify.transform(source, n=2, input_size=SMALL)
+    ensemble = branchify.transform(source, n=2, input_size=SMALL, init="fresh")
     with torch.no_grad():
         for tensor in ensemble.state_dict().values():
             tensor.add_(1)
@@ -102,7 +102,7 @@ def test_source_is_untouched_and_shares_nothing(small_resnet):
 def test_trunk_keeps_weights_frozen_flags_and_dtype(dtype, images):
     source = randomise_scales(small_net()).to(dtype).requires_grad_(False)
     source.stage1[1].eval().weight.requires_grad_()
-    ensemble = branchify.transform(source, input_size=SMALL, head="linear")
+    ensemble = branchify.transform(source, input_size=SMALL, head="linear", init="fresh")
     assert same_weights(ensemble.trunk.stage1, source.stage1)
     assert [p.requires_grad for p in ensemble.trunk.parameters()] == [False, True, False]
     assert ensemble.trunk.training and not ensemble.trunk.stage1[1].training

@@ -12,9 +12,9 @@ from branchify._utils.pickling import stored
 from branchify.nn.layers import Scope
 from branchify.nn.programs.checkpointing import even_segments
 from branchify.nn.programs.codegen import Code, compile_steps
-from branchify.nn.programs.steps import Block, Program, infer_block
+from branchify.nn.programs.steps import Block, Program, infer_block, last_reads
 
-_DERIVED = ("_run_eval", "_run_train", "_special_code", "_scope_hooks")
+_DERIVED = ("_run_eval", "_run_train", "_run_to_tail", "_run_tail", "_special_code", "_scope_hooks")
 Rows = tuple[tuple[Any, ...], ...]
 
 
@@ -31,6 +31,7 @@ class Subnet(nn.Module):
     _checkpointing = False
     _always_eval: tuple[str, ...] = ()
     _always_train: tuple[str, ...] = ()
+    _tail_start: int | None = None  # the step of the eval program from which all branches are one
 
     def __init__(
         self,
@@ -52,10 +53,34 @@ class Subnet(nn.Module):
         self._checkpointing = any(block.path is None for block in (*eval_blocks, *train_blocks))
         self._generate_code()
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any, to_tail: bool = False) -> Any:
+        """With `to_tail`, a tuple of the features that the shared tail reads."""
+        if to_tail:
+            return self._run_to_tail(self, x)
         if any(self._scope_hooks):
             return self.run_steps(range(len(self.program(self.training))), {0: x})
         return self._run_train(self, x) if self.training else self._run_eval(self, x)
+
+    def run_tail(self, *features: Any) -> Any:
+        return self._run_tail(self, *features)
+
+    def share_tail(self, start: int, first: "Subnet") -> None:
+        """From this step on, call the very layers of the `first` branch. The steps must be affine."""
+        self._tail_start = start
+        self._generate_code()
+        for path in self.tail_paths():
+            self.set_submodule(path, first.get_submodule(path))
+
+    def tail_paths(self) -> list[str]:
+        """The layers of the shared tail."""
+        steps = self._eval_program[self._tail_start :] if self._tail_start else ()
+        return [str(step.target) for step in steps if step.op == "call_module"]
+
+    def can_join(self, first: "Subnet") -> bool:
+        """Whether the tail may run once, on the branches' mean. In training each branch needs its own run."""
+        if not self._tail_start or self.training or any(self._scope_hooks):
+            return False
+        return all(self.get_submodule(path) is first.get_submodule(path) for path in self.tail_paths())
 
     def program(self, training: bool) -> Program:
         return (self._train_program if training else None) or self._eval_program
@@ -126,6 +151,11 @@ class Subnet(nn.Module):
         self._run_eval = self._compile(training=False)
         differs = self._train_program or self._checkpointing
         self._run_train = self._compile(training=True) if differs else self._run_eval
+        if start := self._tail_start:
+            program = self._eval_program
+            features = [step for step, read in last_reads(program).items() if step < start <= read]
+            self._run_to_tail = compile_steps(program, self, (), range(start), wanted=features)
+            self._run_tail = compile_steps(program, self, (), range(start, len(program)), given=features)
         self._special_code: dict[object, Code] = {}
         # The tables themselves, so that each forward sees at a glance whether any block has a hook.
         self._scope_hooks = [table for _, scope in self._scopes() for table in hook_tables(scope)]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -102,8 +102,9 @@ class TimmInterface(Answering):
         gives_maps = not classes and (self._gives_maps if global_pool is None else global_pool == "")
         head = make_head(self.plan.head if classes else "mean", len(self.branches), classes)
         changes: dict[str, nn.Module] = {"head": head.to(weight.device, weight.dtype).train(self.training)}
+        renewed = cache(partial(classifier.with_outputs, outputs=classes))  # a shared layer stays shared
         for index, branch in enumerate(self._subnets()):
-            new = {path: classifier.with_outputs(branch.get_submodule(path), classes) for path in paths}
+            new = {path: renewed(branch.get_submodule(path)) for path in paths}
             if global_pool is not None and not gives_maps:
                 new |= self._new_pool(branch, global_pool)
             changes |= {f"branches.{index}.{path}": layer for path, layer in new.items()}

@@ -1,5 +1,6 @@
 """Run the rules over a trace to learn which widths may change, and what changes with them."""
 
+from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,9 @@ from torch.nn.utils import parametrize
 from branchify._utils.introspect import own_tensors
 from branchify.rewrite.analyse.rules import find_rule
 from branchify.rewrite.analyse.rules.pointwise import channel_counts_in
-from branchify.rewrite.analyse.rules.registry import Dims, Op, ResizableLayer, Unsupported
-from branchify.rewrite.analyse.split import Split
-from branchify.rewrite.analyse.widths import fix, new_width, spaces_in, tie
+from branchify.rewrite.analyse.rules.registry import Dims, Op, ResizableLayer, Unsupported, operation_name
+from branchify.rewrite.analyse.split import Cut, Split
+from branchify.rewrite.analyse.widths import Space, Width, fix, new_width, size_of, spaces_in, tie
 from branchify.rewrite.trace.classifier import is_record, output_nodes
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
@@ -28,12 +29,16 @@ class Channels:
     tensors: dict[str, Dims] = field(default_factory=dict)  # those read outside a layer, by path
     macs: dict[fx.Node, Dims] = field(default_factory=dict)  # factors, for the traced batch
     unknown: dict[fx.Node, str] = field(default_factory=dict)  # what kept a width, by name
+    # The shortcuts from the trunk of which a branch takes only a part: the axis, and the part's width.
+    divided: dict[fx.Node, tuple[int, Width]] = field(default_factory=dict)
 
 
-def analyse(trace: Trace, split: Split) -> Channels:
+def analyse(trace: Trace, split: Split, divides_shortcuts: bool = False) -> Channels:
     channels = Channels()
     for graph, cut in zip(trace.graphs, split.cuts, strict=True):
         for nodes, shared in ((cut.trunk, []), (cut.tail, cut.crossing)):
+            parts = _divide_shortcuts(cut, channels) if shared and divides_shortcuts else {}
+            known = ChainMap(parts, channels.values) if parts else channels.values
             for node in nodes:
                 if node.op == "placeholder":
                     channels.values[node] = tuple(facts(node).value.shape)
@@ -42,14 +47,37 @@ def analyse(trace: Trace, split: Split) -> Channels:
                 elif is_record(node):
                     channels.values[node] = map_arg(node.args, channels.values.__getitem__)
                 elif node.op != "output":
-                    op = Op(node, module_of(node, trace.skeleton), channels.values, shared)
+                    op = Op(
+                        node,
+                        module_of(node, trace.skeleton),
+                        known,
+                        [n for n in shared if n not in parts] if parts else shared,
+                    )
                     channels.values[node] = _apply_rule(op, channels)
                     _blame(op.symbolic(node.all_input_nodes), op.place)
         outputs = [channels.values[node] for node in output_nodes(graph)]
         fix(outputs)
         _blame(outputs, "the model's output")
     _fix_layers_used_otherwise(channels)
+    # A branch takes one range of channels, so a width that other steps have cut up must stay whole.
+    fix([width for _, width in channels.divided.values() if [count for _, count in width.runs()] != [1]])
     return channels
+
+
+def _divide_shortcuts(cut: Cut, channels: Channels) -> dict[fx.Node, Dims]:
+    """What the branches only add to gets a width of its own in them, free of the trunk's."""
+    parts = {}
+    for node in cut.crossing:
+        readers = [user for user in node.users if user in cut.tail]
+        is_only_added = all(
+            user.op != "call_module" and user.op != "output" and operation_name(user) in ("add", "iadd")
+            for user in readers
+        )
+        dims = channels.values[node] if isinstance(facts(node).value, Tensor) and is_only_added else ()
+        for axis in [axis for axis, dim in enumerate(dims) if isinstance(dim, Width)][:1]:
+            width = Width(((Space(size_of(dims[axis])), 1),))
+            channels.divided[node], parts[node] = (axis, width), (*dims[:axis], width, *dims[axis + 1 :])
+    return parts
 
 
 def _blame(value: Any, cause: str) -> None:

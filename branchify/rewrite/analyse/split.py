@@ -97,6 +97,43 @@ def module_before(trace: Trace, stage: str, after: str) -> list[str]:
     return [path for path in siblings if layout.starts[after] < layout.starts[path] <= last_layer][-1:]
 
 
+def block_starts(trace: Trace, first: str) -> list[str]:
+    """The splits from `first` on that cut no block in two, and the one at the last layer on a map, in order.
+
+    A block has a layer of its own among its children. A Sequential, and the model itself, only hold blocks.
+    The very last layer is no split, since its branches would all be the same.
+    """
+    layout = outline(trace.eval_graph, trace.skeleton)
+    owners = {facts(layout.nodes[position]).path.rpartition(".")[0] for position in layout.weighted}
+    blocks = tuple(
+        f"{path}."
+        for path in owners
+        if path and not isinstance(trace.skeleton.get_submodule(path), nn.Sequential)
+    )
+    by_next_layer: dict[int, str] = {}
+    for path, start in layout.starts.items():
+        if layout.starts[first] <= start <= layout.weighted[-2] and not path.startswith(blocks):
+            layer = next(position for position in layout.weighted if position >= start)
+            if path in enclosing(layout.nodes[layer]) or path == first:
+                by_next_layer.setdefault(layer, path)
+    last = layout.on_feature_maps()[-1]
+    if last < layout.weighted[-1] and (name := layout.name_at(last)):
+        by_next_layer = dict(sorted(({last: name} | by_next_layer).items()))
+    return list(
+        dict.fromkeys(
+            [first, *(path for path in by_next_layer.values() if layout.starts[path] > layout.starts[first])]
+        )
+    )
+
+
+def weights_from(trace: Trace, paths: list[str]) -> dict[str, int]:
+    """For each of these splits, the parameters of the layers that run from there on."""
+    layout = outline(trace.eval_graph, trace.skeleton)
+    layers = {position: module_of(layout.nodes[position], trace.skeleton) for position in layout.weighted}
+    sizes = {at: sum(p.numel() for p in layer.parameters()) for at, layer in layers.items() if layer}
+    return {path: sum(size for at, size in sizes.items() if at >= layout.starts[path]) for path in paths}
+
+
 def _nearest_the_middle(starts: dict[str, int], layers: list[int]) -> str:
     """Of the modules that start in the middle half of these layers, an outermost one."""
 

@@ -116,7 +116,8 @@ def _restart(norm: Any) -> bool:
 def _keep_weight_hooks(part: Subnet, source: nn.Module) -> None:
     old = dict(source.named_parameters(remove_duplicate=False))
     for name, parameter in part.named_parameters():
-        if not parameter.requires_grad:
+        has_them = parameter._backward_hooks or parameter._post_accumulate_grad_hooks  # if it is shared
+        if has_them or not parameter.requires_grad:
             continue
         for hook in (old[name]._backward_hooks or {}).values():
             parameter.register_hook(hook)

@@ -54,8 +54,19 @@ class Builder:
             return tied[old]
 
         layers = self._layers([cut.tail for cut in self.split.cuts], choice, fill)
-        scripts = [branch_script(cut, self.channels, self.trace, choice.sizes) for cut in self.split.cuts]
+        scripts = [branch_script(cut, self.channels, self.trace, choice) for cut in self.split.cuts]
         return self._subnet(layers, scripts, is_trunk=False)
+
+    def trunk_after(self, earlier: Split) -> Subnet:
+        """For eval mode: the source's layers from an earlier split to this one."""
+        start, stop = earlier.eval_cut, self.split.eval_cut
+
+        def fill(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
+            return self._like(old, old.detach(), trainable=False)
+
+        layers = self._layers([stop.trunk[len(start.trunk) :]], Choice(), fill)
+        program = branch_script(start, self.channels, self.trace, Choice(), until=stop).program
+        return Subnet(layers, program, program)
 
     def _subnet(self, layers: nn.Module, scripts: list[Script], is_trunk: bool) -> Subnet:
         hook_layers(layers, self.source)
@@ -133,6 +144,19 @@ class Builder:
             layer.refresh(module, old)
         result: nn.Module = module
         return result
+
+
+def copied(path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
+    """The `Fill` that keeps the source's values."""
+    return old.detach().clone()
+
+
+def share_tail(branches: list[Subnet], tail: list[fx.Node]) -> None:
+    """Give all the branches the first one's layers for these nodes."""
+    steps = branches[0].program(training=False)
+    start = next(i for i, step in enumerate(steps) if (step.op, step.target) == (tail[0].op, tail[0].target))
+    for branch in branches:
+        branch.share_tail(start, branches[0])
 
 
 def _owner(module: nn.Module, path: str) -> tuple[nn.Module, str]:

@@ -11,7 +11,8 @@ from branchify.nn.programs.steps import Block, Program, Ref, Step, steps_in
 from branchify.rewrite.analyse.channels import Channels
 from branchify.rewrite.analyse.split import Cut
 from branchify.rewrite.analyse.whole_modules import kept_whole
-from branchify.rewrite.analyse.widths import Sizes, Width, size_of
+from branchify.rewrite.analyse.widths import Sizes, Width, size_of, spaces_in
+from branchify.rewrite.solve.cost_model import Choice
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import Region, facts, storage, tensors_in
 
@@ -102,8 +103,11 @@ def trunk_script(cut: Cut, channels: Channels, trace: Trace, sizes: Sizes) -> Sc
     return writer.script(cut, trace.regions[cut.trunk[0].graph], is_trunk=True)
 
 
-def branch_script(cut: Cut, channels: Channels, trace: Trace, sizes: Sizes) -> Script:
-    writer = _Writer(channels, trace.skeleton, sizes)
+def branch_script(
+    cut: Cut, channels: Channels, trace: Trace, choice: Choice, until: Cut | None = None
+) -> Script:
+    """With `until`, it ends at that later split and returns what crosses there."""
+    writer = _Writer(channels, trace.skeleton, choice.sizes)
     overwritten = {storage(tensor) for node in cut.tail for tensor in facts(node).writes}
     for index, node in enumerate(cut.crossing):
         ref = (
@@ -111,11 +115,20 @@ def branch_script(cut: Cut, channels: Channels, trace: Trace, sizes: Sizes) -> S
             if len(cut.crossing) == 1
             else writer.add("call_function", "operator.getitem", (Ref(0), index))
         )
+        if node in channels.divided and not until:
+            axis, width = channels.divided[node]
+            ref = writer.add(
+                "call_method", "narrow", (ref, axis, choice.starts.get(spaces_in(width)[0], 0), width)
+            )
         # An in-place operation must not change what the next branch reads.
         value = facts(node).value
         if any(storage(tensor) in overwritten for tensor in tensors_in(value)):
             ref = _clone(writer, ref, value)
         writer.refs[node] = ref
+    if until:
+        writer.copy(until.trunk[len(cut.trunk) :])
+        writer.add("output", "output", [_as_one(until.crossing)])
+        return Script(tuple(writer.steps), [])
     writer.copy(cut.tail)
     return writer.script(cut, trace.regions[cut.tail[0].graph], is_trunk=False)
 

@@ -1,7 +1,7 @@
 """Start each branch from its own selection of the source's channels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod, sqrt
 
 import torch
@@ -17,6 +17,8 @@ from branchify.rewrite.solve.cost_model import Choice
 
 # Relative to a weight's spread. Two copies of one channel would otherwise stay equal for ever.
 _NOISE = 0.1
+
+_DEALING = 6  # how strongly a fitted branch shuns the channels that others have
 
 Selection = dict[Space, Tensor]
 
@@ -41,6 +43,8 @@ class Inheritance:
             self.dims |= {f"{path}.{name}": dims for name, dims in layer.tensors.items()}
         self.feeds = dict(_layers_before_norms(source, channels, split)) if measured is None else {}
         self.importance = self._importance(split) | (measured or {})
+        # Fitted branches are to hold all the channels between them, and inherited ones to stand alone.
+        self.dealing = 1 if measured is None else _DEALING
         self.uses: dict[Space, Tensor] = defaultdict(lambda: torch.zeros(()))
 
     def _importance(self, split: Split) -> dict[Space, Tensor]:
@@ -61,13 +65,19 @@ class Inheritance:
                 totals[space] = totals.get(space, 0) + share
         return totals
 
-    def branch(self, choice: Choice, trunk: Choice) -> "InheritedWeights":
+    def branches(self, choices: Sequence[Choice], trunk: Choice) -> list["InheritedWeights"]:
+        """Those with the fewest groups choose first, since they copy a channel best."""
+        order = sorted(range(len(choices)), key=lambda index: sum(choices[index].groups.values()))
+        drawn = {index: self._branch(choices[index], trunk) for index in order}
+        return [drawn[index] for index in range(len(choices))]
+
+    def _branch(self, choice: Choice, trunk: Choice) -> "InheritedWeights":
         selection: Selection = {}
         for space, size in choice.sizes.items():
-            # The trunk keeps its first channels.
-            selection[space] = (
-                torch.arange(size) % space.size if space in trunk.sizes else self._select(space, size)
-            )
+            if space in trunk.sizes or space in choice.starts:  # the trunk keeps its first channels
+                selection[space] = (choice.starts.get(space, 0) + torch.arange(size)) % space.size
+            else:
+                selection[space] = self._select(space, size)
         return InheritedWeights(self, selection, choice.sizes)
 
     def _select(self, space: Space, size: int) -> Tensor:
@@ -75,7 +85,8 @@ class Inheritance:
         copies, rest = divmod(size, space.size)
         counts = torch.full((space.size,), copies)
         if rest:
-            counts[torch.multinomial((importance / (1 + self.uses[space])).square(), rest)] += 1
+            odds = (importance / (1 + self.uses[space]) ** self.dealing).square()
+            counts[torch.multinomial(odds.clamp_min(1e-30), rest)] += 1
         self.uses[space] = self.uses[space] + counts
         return torch.cat([(counts > copy).nonzero()[:, 0] for copy in range(copies + 1)])
 
@@ -108,10 +119,11 @@ class InheritedWeights:
         follows_gain = name == "running_mean" or (name == "bias" and owner in self.inheritance.feeds)
         return values * gain if follows_gain else values
 
-    def kept_outputs(self, path: str) -> Tensor | None:
-        """Which of the source's output channels a conv or linear layer has. None for any other module."""
+    def kept_channels(self, path: str) -> tuple[Tensor, Tensor] | None:
+        """Which of the source's inputs and outputs a conv or linear layer has. None for any other module."""
         layer = self.inheritance.channels.layers.get(path)
-        return self._indices(layer.connection.outputs) if layer and layer.connection else None
+        link = layer and layer.connection
+        return (self._indices(link.inputs), self._indices(link.outputs)) if link else None
 
     def _indices(self, dim: Dim) -> Tensor:
         parts = []

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import own_tensors
 from branchify.errors import BranchifyError
+from branchify.rewrite.analyse.learning import looks_trained
 from branchify.zoo.untrained import untrained_tensors
 
 _ENOUGH_VALUES = 2**18  # to read a spread to half a percent
@@ -66,7 +67,7 @@ class FreshWeights:
             for path, module in self.source.named_modules()
             for name, tensor in own_tensors(module)
         }
-        return current | untrained_tensors(self.source) if _looks_trained(self.source) else current
+        return current | untrained_tensors(self.source) if looks_trained(self.source) else current
 
     def draw(self, path: str, old: Tensor, shape: tuple[int, ...], groups: int) -> Tensor:
         name = path.rpartition(".")[2]
@@ -128,17 +129,3 @@ def _new_spread(old: _Pattern, shape: tuple[int, ...], groups: int) -> float:
             if abs(law(*_fans(old.shape, old_groups)) / old.spread - 1) < sampling_error:
                 return law(*_fans(shape, new_groups))
     return old.spread * sqrt(prod(old.shape[1:]) / prod(shape[1:]))
-
-
-def _is_constant(tensor: Tensor) -> bool:
-    return bool(tensor.min() == tensor.max())
-
-
-def _looks_trained(model: nn.Module) -> bool:
-    """Per-channel scales start out constant, and no training leaves them so."""
-    return any(
-        not _is_constant(tensor)
-        for module in model.modules()
-        for name, tensor in own_tensors(module)
-        if name == "gain" or (name == "weight" and tensor.ndim == 1)
-    )

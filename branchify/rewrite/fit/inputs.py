@@ -2,74 +2,77 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
 
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight, spatial_rank
-from branchify.core.batches import Batch, read_batches
+from branchify.core.batches import Batches, read_batches
 from branchify.errors import BranchifyError
 from branchify.rewrite.trace.supported import require_cnn
 
 LEAST_INPUTS = 8
 MOST_INPUTS = 50_000  # so that a loader without an end is no trap
-_MOST_HELD_OUT = 512
-_HELD_OUT_BYTES = 2**26
+MOST_KEPT = 3000
+_KEPT_BYTES = 640 * 2**20  # 1,100 images of 224 px
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Single inputs, in a random order."""
+
+    fitted: list[Tensor]
+    held_out: list[Tensor]
+    is_generated: bool = False
+
+    @classmethod
+    def of(cls, inputs: list[Tensor], is_generated: bool = False) -> "Sample":
+        held_out = max(len(inputs) // 10, min(len(inputs) // 4, 16))
+        return cls(inputs[held_out:], inputs[:held_out], is_generated)
 
 
 class Inputs:
     """Single inputs on the CPU, in the model's dtype."""
 
-    def __init__(self, data: object, source: nn.Module, input_size: InputSize | None) -> None:
+    def __init__(self, data: Batches, source: nn.Module, input_size: InputSize | None) -> None:
         require_cnn(source)
         self.dtype = first_weight(source).dtype
         self.least_axes = len(input_size) + 1 if input_size else spatial_rank(source) + 2
-        self.held_out: list[Tensor] = []
-        self.seen = 0
-        batches = _batches_in(data)
-        checked = (self._checked(batch, number) for number, batch in enumerate(batches))
+        checked = (self._checked(batch.inputs, number) for number, batch in enumerate(read_batches(data)))
         self._stream = islice((one.clone() for batch in checked for one in batch), MOST_INPUTS)
         self._first = list(islice(self._stream, LEAST_INPUTS))
         if len(self._first) < LEAST_INPUTS:
             used_up = " A generator is empty once it has been read." if isinstance(data, Iterator) else ""
             raise BranchifyError(
-                f'init="fit" needs at least {LEAST_INPUTS} inputs, and data gave {len(self._first)}.'
-                f'{used_up} Give it about 1,000, or use init="inherit".'
+                f"A fit needs at least {LEAST_INPUTS} inputs, and data gave {len(self._first)}."
+                f"{used_up} Give it about 1,000, or leave data out."
             )
         self.example = self._first[0]
         try:
             dry_run(source, tuple(self.example.shape), lambda model, one: model(one))
         except RunFailed as failure:
             raise wrong_shape(self.example.shape, str(failure)) from failure.__cause__
-        self.expected = _expected_count(batches)
 
-    def to_fit(self) -> Iterator[Tensor]:
-        """Those that are not held out. The others are an even sample, however the data is sorted."""
-        room = min(_MOST_HELD_OUT, max(2, _HELD_OUT_BYTES // self.example.nbytes))
-        generator = random.Random(0)
-        for one in chain(self._first, self._stream):
-            self.seen += 1
-            if len(self.held_out) < min(room, max(self.seen // 10, min(self.seen // 4, 16))):
-                self.held_out.append(one)
-                continue
-            if len(self.held_out) == room and (slot := generator.randrange(self.seen)) < room:
-                one, self.held_out[slot] = self.held_out[slot], one
-            yield one
+    def sample(self) -> Sample:
+        """Reads the rest. Of more than fit in memory it keeps an even sample, however they are sorted."""
+        kept: list[Tensor] = []
+        generator, size = random.Random(0), 0
+        for seen, one in enumerate(chain(self._first, self._stream), 1):
+            if len(kept) < LEAST_INPUTS or (len(kept) < MOST_KEPT and size < _KEPT_BYTES):
+                kept.append(one)
+                size += one.nbytes
+            elif (slot := generator.randrange(seen)) < len(kept):
+                size += one.nbytes - kept[slot].nbytes
+                kept[slot] = one
+        generator.shuffle(kept)
+        return Sample.of(kept)
 
-    def _checked(self, batch: Any, number: int) -> Tensor:
-        try:
-            inputs = next(read_batches([batch]), Batch(torch.empty(0, *[1] * self.least_axes))).inputs
-        except BranchifyError as error:
-            raise BranchifyError(
-                f"Batch {number} of data is a {type(batch).__name__} that holds no tensor of inputs. "
-                "Give tensors, (inputs, labels) pairs, or dicts with a key such as 'image'."
-            ) from error
+    def _checked(self, inputs: Tensor, number: int) -> Tensor:
         if inputs.ndim < self.least_axes:
             raise BranchifyError(
                 f"Batch {number} of data has shape {tuple(inputs.shape)}, and the model takes "
@@ -96,45 +99,12 @@ def wrong_shape(shape: torch.Size, failure: str) -> BranchifyError:
     )
 
 
-def _batches_in(data: object) -> Iterable[Any]:
-    if isinstance(data, Tensor):
-        return data.split(256) if data.ndim else [data]
-    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
-        raise BranchifyError("data is a Dataset, and must give batches. Put it in a DataLoader.")
-    if not isinstance(data, Iterable) or isinstance(data, str | bytes | Mapping):
-        raise BranchifyError(f"data must give batches, as a DataLoader does; got {type(data).__name__}.")
-    return data
-
-
-def _expected_count(batches: Iterable[Any]) -> int | None:
-    """For the progress bar alone."""
-    if isinstance(batches, list | tuple):
-        count = sum(len(batch) for batch in batches if isinstance(batch, Tensor))
-    else:
-        dataset = getattr(batches, "dataset", None)
-        count = len(dataset) if isinstance(dataset, Sized) else 0
-    return min(count, MOST_INPUTS) or None
-
-
-def in_rounds(inputs: Iterator[Tensor], values_a_round: int) -> Iterator[tuple[list[Tensor], bool]]:
-    """Lists of about that many values, each with whether it is the last."""
-    gathered: list[Tensor] = []
-    values = 0
-    for one in inputs:
-        if gathered and values + one.numel() > values_a_round:
-            yield gathered, False
-            gathered, values = [], 0
-        gathered.append(one)
-        values += one.numel()
-    yield gathered, True
-
-
-def in_batches(inputs: Iterable[Tensor], values_a_batch: int) -> Iterator[Tensor]:
+def in_batches(inputs: Iterable[Tensor], values_a_batch: int, largest: int) -> Iterator[Tensor]:
     """Inputs of one shape go together."""
     by_shape = defaultdict(list)
     for one in inputs:
         by_shape[one.shape].append(one)
     for shape, alike in by_shape.items():
-        size = max(1, values_a_batch // shape.numel())
+        size = min(max(1, values_a_batch // shape.numel()), largest)
         for start in range(0, len(alike), size):
             yield torch.stack(alike[start : start + size])

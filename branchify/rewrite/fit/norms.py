@@ -1,13 +1,16 @@
 """Leave a fitted branch ready to train, without changing what it predicts."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from branchify._utils.introspect import is_intercepted
-from branchify.rewrite.fit.linear_maps import LinearMap
+from branchify.nn.programs.subnet import Subnet
+from branchify.rewrite.build.initialise import FreshWeights
+from branchify.rewrite.fit.linear_maps import LinearMap, StandardisedConvMap, linear_map
+from branchify.rewrite.fit.walk import Walk
 
 
 def is_batch_norm(module: nn.Module | None) -> bool:
@@ -17,6 +20,40 @@ def is_batch_norm(module: nn.Module | None) -> bool:
     return module.running_mean is not None and not is_intercepted(module)
 
 
+def norm_after(walk: Walk, index: int, view: LinearMap) -> int | None:
+    """A BatchNorm that reads the channels of the layer about to run, if neither has anything else to do."""
+    reader, *others = walk.readers[index] or [index]
+    if others or not is_batch_norm(walk.module(reader)) or not all(map(walk.is_only_use, (index, reader))):
+        return None
+    if is_intercepted(view.layer):
+        return None
+    return reader if view.channel_axis == 1 or walk.inputs(index)[0].ndim == 2 else None
+
+
+def prepare_for_training(
+    branch: Subnet, features: Iterable[Any], fitted: Container[str], source: Subnet, fresh: FreshWeights
+) -> None:
+    """Each norm takes the statistics of its new inputs, and a fitted layer before it a fresh one's size."""
+    walk, norms, feeders = Walk(branch), dict[int, NormStatistics](), {}
+    for batch in features:
+        walk.start([batch])
+        for index in range(1, len(walk.steps)):
+            module: Any = walk.module(index)
+            path, view = str(walk.steps[index].target), linear_map(module)
+            if view and path in fitted and not isinstance(view, StandardisedConvMap):
+                feeders[norm_after(walk, index, view)] = f"{path}.weight", view
+            if is_batch_norm(module) and None not in (module.weight, module.bias) and walk.is_only_use(index):
+                norms.setdefault(index, NormStatistics(module)).add(walk.inputs(index)[0])
+            walk.advance(index)
+    for index, statistics in norms.items():
+        if index not in feeders:
+            statistics.adopt()
+            continue
+        path, view = feeders[index]
+        drawn = fresh.draw(path, source.get_parameter(path), tuple(view.layer.weight.shape), view.groups)
+        statistics.adopt(_rescale(view, drawn.float().square().mean().sqrt().item()))
+
+
 class NormStatistics:
     """The mean and variance of what reaches a BatchNorm."""
 
@@ -24,12 +61,11 @@ class NormStatistics:
         self.norm, self.count = norm, 0
         self.sums = torch.zeros(2, len(norm.running_mean), dtype=torch.float64, device="cpu")
 
-    def add(self, batches: Iterable[Tensor]) -> None:
-        for batch in batches:
-            values = batch.transpose(0, 1).flatten(1).float()
-            variance, mean = (part.cpu().double() for part in torch.var_mean(values, 1, correction=0))
-            self.sums += values.shape[1] * torch.stack([mean, variance + mean.square()])
-            self.count += values.shape[1]
+    def add(self, batch: Tensor) -> None:
+        values = batch.transpose(0, 1).flatten(1).float()
+        variance, mean = (part.cpu().double() for part in torch.var_mean(values, 1, correction=0))
+        self.sums += values.shape[1] * torch.stack([mean, variance + mean.square()])
+        self.count += values.shape[1]
 
     def adopt(self, gains: Tensor | float = 1.0) -> None:
         """Train mode then normalises as eval mode does. The norm's input was just multiplied by `gains`."""
@@ -46,7 +82,7 @@ class NormStatistics:
         norm.weight.copy_(slope / gains * (norm.running_var.cpu().double() + norm.eps).sqrt())
 
 
-def rescale(view: LinearMap, spread: float) -> Tensor:
+def _rescale(view: LinearMap, spread: float) -> Tensor:
     """Give each output's weights this spread, since large ones learn slowly. Returns the factors."""
     matrices = view.matrices()
     spreads = matrices.square().mean(1, keepdim=True).sqrt()

@@ -34,32 +34,48 @@ class Regression:
             stop = start + _BLOCK
             self.gram[:, start:stop, :stop] += features[..., start:stop].mT @ features[..., :stop]
 
-    def solve(self, prior: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Weights, (groups, features, outputs), and intercepts. None if the sums are not finite.
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The features' covariance, and that of features and targets."""
+        feature_mean, target_mean = self._shifts()
+        gram = self.gram.tril() + self.gram.tril(-1).mT
+        gram.baddbmm_(feature_mean.mT, feature_mean, beta=1 / self.rows, alpha=-1)
+        return gram, self.cross / self.rows - feature_mean.mT @ target_mean
+
+    def means(self) -> tuple[Tensor, Tensor]:
+        """Of the features and the targets. They count as 0 where there is no intercept."""
+        feature_shift, target_shift = self._shifts()
+        return self.feature_origin + feature_shift, self.target_origin + target_shift
+
+    def _shifts(self) -> tuple[Tensor, Tensor]:
+        return self.feature_sum * self.intercept / self.rows, self.target_sum * self.intercept / self.rows
+
+    def solve(self, prior: Tensor) -> Tensor | None:
+        """Weights, (groups, features, outputs). None if the sums are not finite.
 
         Where the data says nothing, the weights follow the best multiple of `prior`.
         """
-        feature_mean, target_mean = (
-            total * self.intercept / self.rows for total in (self.feature_sum, self.target_sum)
-        )
-        gram = self.gram.tril() + self.gram.tril(-1).mT
-        gram.baddbmm_(feature_mean.mT, feature_mean, beta=1 / self.rows, alpha=-1)
-        cross = self.cross / self.rows - feature_mean.mT @ target_mean
-
+        gram, cross = self.moments()
         explained = gram @ prior
         power, overlap = ((prior * moment).sum(1, keepdim=True) for moment in (explained, cross))
         # An output that this data never moves keeps its weights.
         slack = 1e-6 * power.abs().mean() + torch.finfo(power.dtype).tiny
         multiple = (overlap + slack) / (power.clamp_min(0) + slack)
+        change = solve_damped(gram, cross - multiple * explained, self.rows)
+        return None if change is None else multiple * prior + change
 
-        variances = gram.diagonal(dim1=1, dim2=2)
-        strength = max(_RIDGE * gram.shape[1] / self.rows, _LEAST_RIDGE)
-        typical = variances.mean(1, keepdim=True).clamp_min(1e-4 * variances.mean()).clamp_min(1e-12)
-        variances += strength * (_OWN * variances + (1 - _OWN) * typical)
-        factor, failed = torch.linalg.cholesky_ex(gram)
-        halfway = torch.linalg.solve_triangular(factor, cross - multiple * explained, upper=False)
-        weights = multiple * prior + torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
-        if failed.any() or not weights.isfinite().all():
-            return None
-        offsets = self.target_origin + target_mean - (self.feature_origin + feature_mean) @ weights
-        return weights, offsets.flatten()
+    def offsets(self, weights: Tensor) -> Tensor:
+        """The intercepts that go with these weights."""
+        feature_mean, target_mean = self.means()
+        return (target_mean - feature_mean @ weights).flatten()
+
+
+def solve_damped(gram: Tensor, cross: Tensor, rows: int) -> Tensor | None:
+    """Adds the ridge to `gram` in place. None if there is no finite solution."""
+    variances = gram.diagonal(dim1=1, dim2=2)
+    strength = max(_RIDGE * gram.shape[1] / rows, _LEAST_RIDGE)
+    typical = variances.mean(1, keepdim=True).clamp_min(1e-4 * variances.mean()).clamp_min(1e-12)
+    variances += strength * (_OWN * variances + (1 - _OWN) * typical)
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    halfway = torch.linalg.solve_triangular(factor, cross, upper=False)
+    solution = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+    return None if failed.any() or not solution.isfinite().all() else solution

@@ -6,27 +6,26 @@ from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx.node import map_aggregate
 
 from branchify.nn.programs.operations import functions
-from branchify.nn.programs.steps import Ref, Step
+from branchify.nn.programs.steps import Ref, Step, steps_in
 from branchify.nn.programs.subnet import Subnet
+from branchify.rewrite.fit.linear_maps import linear_map
+from branchify.rewrite.fit.pooling import Pooling, averaged_axis
 from branchify.rewrite.trace.node_facts import tensors_in
 
 LiveResults = dict[int, Any]  # for one batch, the results of the steps that are still to be read
 
 
 def reads(step: Step) -> list[int]:
-    found: list[Any] = []
-    map_aggregate((step.args, step.kwargs), found.append)
-    return list(dict.fromkeys(item.step for item in found if isinstance(item, Ref)))
+    return list(dict.fromkeys(steps_in((step.args, step.kwargs))))
 
 
 class Walk:
     """The eval program. A source's tail and its branches number their steps alike."""
 
-    def __init__(self, subnet: Subnet) -> None:
-        self.subnet, self.steps = subnet, subnet._eval_program
+    def __init__(self, subnet: Subnet, pooling: Pooling | None = None) -> None:
+        self.subnet, self.steps, self.pooling = subnet, subnet.program(training=False), pooling
         self.batches: list[LiveResults] = []
         self.readers: dict[int, list[int]] = defaultdict(list)
         self.from_input = {0}  # as opposed to the steps that work on weights alone
@@ -55,6 +54,16 @@ class Walk:
     def is_only_use(self, index: int) -> bool:
         return self.uses(index) == [index]
 
+    def feeds_a_layer(self, index: int) -> bool:
+        """Whether any conv or linear layer depends on this step."""
+        later = set(self.readers[index])
+        for position in range(index + 1, len(self.steps)):
+            if position in later:
+                if linear_map(self.module(position)):
+                    return True
+                later.update(self.readers[position])
+        return False
+
     def inputs(self, index: int) -> list[Tensor]:
         """What a layer is about to be given, batch by batch."""
         source = reads(self.steps[index])[0]
@@ -76,22 +85,36 @@ class Walk:
                 return functions()[step.target](*args, **kwargs)
         return args[0]
 
-    def advance(self, index: int) -> None:
-        spent = [earlier for earlier in reads(self.steps[index]) if self.readers[earlier][-1] == index]
-        for values in self.batches:
+    def advance(self, index: int, seed: int = 0) -> None:
+        read = reads(self.steps[index])
+        spent = [earlier for earlier in read if self.readers[earlier][-1] == index]
+        for number, values in enumerate(self.batches, seed):
             values[index] = self.compute(index, values.__getitem__)
+            if self.pooling and index == self.pooling.step:
+                values[index] = self.pooling.as_rows(values[read[0]], values[index], number)
             for earlier in spent:
                 del values[earlier]
 
-    def peak_bytes(self, features: Any) -> int:
-        """The most that one batch holds at any step."""
+    def run(self, features: Any, seed: int = 0) -> Any:
+        """The output for one batch."""
         self.start([features])
-        peak = 0
         for index in range(1, len(self.steps)):
+            self.advance(index, seed)
+        return self.batches.pop()[len(self.steps) - 1]
+
+    def survey(self, features: Any) -> tuple[int, Pooling | None]:
+        """The most bytes that this batch holds at any step, and the average that all of it passes."""
+        self.start([features])
+        (values,), peak, pooling = self.batches, 0, None
+        for index in range(1, len(self.steps)):
+            given = [values[earlier] for earlier in reads(self.steps[index])]
             self.advance(index)
-            peak = max(peak, sum(tensor.nbytes for tensor in tensors_in(self.batches[0])))
+            peak = max(peak, sum(tensor.nbytes for tensor in tensors_in(values)))
+            is_alone = {step for step in values if step in self.from_input and self.readers[step]} == {index}
+            if given and is_alone and (axis := averaged_axis(given[0], values[index])):
+                pooling = Pooling(index, axis)
         self.start([])
-        return peak
+        return peak, pooling
 
 
 def _resolved(value: Any, value_of: Callable[[int], Any]) -> Any:

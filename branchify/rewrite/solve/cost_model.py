@@ -20,6 +20,7 @@ class Choice:
 
     sizes: Sizes = field(default_factory=dict)
     groups: Mapping[str, int] = field(default_factory=dict)
+    starts: Sizes = field(default_factory=dict)  # the first channel of its part of a divided shortcut
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,11 @@ from branchify.nn.heads import head_cost
 from branchify.nn.plan import Plan
 from branchify.rewrite.analyse.channels import Channels, analyse
 from branchify.rewrite.analyse.predictions import pixels_to_combine
-from branchify.rewrite.analyse.split import Split, middle_of, module_before
+from branchify.rewrite.analyse.split import Split, block_starts, middle_of, module_before, weights_from
 from branchify.rewrite.analyse.split import split as split_trace
+from branchify.rewrite.analyse.tail import affine_tail
 from branchify.rewrite.options import Options
+from branchify.rewrite.solve.cost_model import Choice, cost_model
 from branchify.rewrite.solve.decide import SolvedPlan, decide
 from branchify.rewrite.solve.scheme import BLOCK, LEGACY_BLOCK, Scheme
 from branchify.rewrite.trace.graphs import Trace
@@ -21,6 +23,8 @@ from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
 
 # A last stage with less of the parameters than this is too little of an ensemble to be chosen for speed.
 LEAST_BRANCHED_PARAMETERS = 0.25
+LEAST_FITTED_SHARE = 0.1  # a fit may stop at less than that, to keep what the source has learned
+DEAR_CLASSIFIER = 0.04  # with more of the parameters, copies of it would squeeze the features
 _CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 
 
@@ -30,17 +34,22 @@ class Planner:
         pixels = pixels_to_combine(trace, options.head)
         self._head = head_cost(options.head, len(options.groups), trace.classes, pixels)
         self._first = split_trace(trace, options.split)
-        self.analysed, self.decide = cache(self._analysed), cache(self._decide)
+        self._block = LEGACY_BLOCK if options.widths == "legacy" else BLOCK
+        self._analyses, self.decide = cache(self._analysed), cache(self._decide)
+        self.try_to_decide = cache(self._try_to_decide)
 
-    def _analysed(self, name: str) -> tuple[Split, Channels]:
+    def analysed(self, scheme: Scheme) -> tuple[Split, Channels]:
+        return self._analyses(scheme.split, scheme.divides_shortcuts)
+
+    def _analysed(self, name: str, divides_shortcuts: bool) -> tuple[Split, Channels]:
         split = self._first if name == self._first.name else split_trace(self._trace, name)
-        return split, analyse(self._trace, split)
+        return split, analyse(self._trace, split, divides_shortcuts)
 
     def _decide(self, scheme: Scheme) -> SolvedPlan:
-        split, channels = self.analysed(scheme.split)
+        split, channels = self.analysed(scheme)
         return decide(self._trace, channels, split, self._options, self._head, scheme)
 
-    def try_to_decide(self, scheme: Scheme) -> SolvedPlan | None:
+    def _try_to_decide(self, scheme: Scheme) -> SolvedPlan | None:
         try:
             return self.decide(scheme)
         except BranchifyError:
@@ -48,18 +57,70 @@ class Planner:
 
     def default(self) -> Scheme:
         """The last stage alone is branched where that serves better than two, and the budget allows it."""
-        widths, stages = self._options.widths, self._branched_stages()
-        usual = Scheme(self._first.name, LEGACY_BLOCK if widths == "legacy" else BLOCK)
-        if self._options.split is not None or self._first.is_dense or not stages:
+        usual, stages = Scheme(self._first.name, self._block), self._branched_stages()
+        if self._options.split is not None:
+            return self._scheme_at(usual.split)
+        if self._first.is_dense or not stages:
             return usual
-        is_fit = self._options.init == "fit"  # a fit is closest when few layers change
-        if not is_fit and (widths in ("paper", "legacy") or not self._is_bound_by_memory()):
+        if self._options.widths in ("paper", "legacy") or not self._is_bound_by_memory():
             return usual
         for split in (stages[-1], *module_before(self._trace, stages[-1], self._first.name)):
             late = replace(usual, split=split)
-            if (decision := self.try_to_decide(late)) and (is_fit or _branches_enough(decision.plan)):
+            if (decision := self.try_to_decide(late)) and _branches_enough(decision.plan):
                 return late
         return usual
+
+    def ladder(self) -> tuple[list[Scheme], int]:
+        """The splits that a fit may try, from the latest to the earliest, and the one to try first.
+
+        That is the latest that branches a tenth of the parameters. Before it come the stages, and between
+        those a block wherever the branched layers have grown by half.
+        """
+        weights = weights_from(self._trace, block_starts(self._trace, self._first.name))
+        stages, rungs, first = self._branched_stages(), list[Scheme](), None
+        whole = sum(parameter.numel() for parameter in self._trace.skeleton.parameters())
+        for split in reversed(weights):
+            below = weights[rungs[-1].split] if rungs else 0
+            is_near_a_stage = any(
+                1 < weights.get(stage, 0) / max(weights[split], 1) < 1.3 for stage in stages
+            )
+            is_due = split in stages or (weights[split] >= 1.5 * below and not is_near_a_stage)
+            is_tried = (
+                is_due if first is not None else not rungs or weights[split] >= LEAST_FITTED_SHARE * whole
+            )
+            if is_tried and (decision := self.try_to_decide(self._scheme_at(split))):
+                if first is None and decision.plan.branched_share >= LEAST_FITTED_SHARE:
+                    rungs = rungs[:1]  # of those that branch less, the safest is enough
+                    first = len(rungs)
+                rungs.append(self._scheme_at(split))
+        return rungs or [self.default()], max(len(rungs) - 1, 0) if first is None else first
+
+    def last_stage_in(self, schemes: list[Scheme]) -> Scheme:
+        """The first of them that starts at a stage, or else the last."""
+        return next((scheme for scheme in schemes if scheme.split in self._branched_stages()), schemes[-1])
+
+    def _scheme_at(self, name: str) -> Scheme:
+        """Each branch has a classifier of its own, unless that breaks the budget or would starve a fit."""
+        own, options = Scheme(name, self._block), self._options
+        if len(options.groups) == 1 or options.widths in ("paper", "legacy"):
+            return own
+        # A learned head reads every branch's logits, so a shared classifier would save it no MACs.
+        shared = [replace(own, shares_tail=True)] if options.head == "mean" else []
+        divided = replace(own, divides_shortcuts=True)
+        is_dear = options.init == "fit" and self._classifier_share(own) > DEAR_CLASSIFIER
+        for scheme in [*shared, own, divided] if is_dear else [own, divided, *shared]:
+            if (scheme is not divided or self.analysed(scheme)[1].divided) and self.try_to_decide(scheme):
+                return scheme
+        return own
+
+    def _classifier_share(self, scheme: Scheme) -> float:
+        """Of the parameters after the split."""
+        split, channels = self.analysed(scheme)
+        tail, whole = (
+            cost_model(nodes, channels, self._trace.skeleton).cost(Choice()).params
+            for nodes in (affine_tail(self._trace, split, channels), split.eval_cut.tail)
+        )
+        return tail / max(whole, 1)
 
     def later_splits(self, name: str) -> list[str]:
         """The stages after a split, then the middle of the last. None if the user chose the split."""
@@ -79,7 +140,7 @@ class Planner:
 
         Depthwise convs spend their time on those, and so does a network that joins its maps again and again.
         """
-        split, channels = self.analysed(self._first.name)
+        split, channels = self.analysed(Scheme(self._first.name))
         tail = split.eval_cut.tail
         computed = sum(_values(node) for node in tail if node in channels.macs)
         copied = sum(_values(node) for node in tail if node.target in _CONCATENATIONS)

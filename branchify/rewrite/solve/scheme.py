@@ -1,4 +1,4 @@
-"""The choices in a plan that change its time."""
+"""The choices that a plan is solved for."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,6 +17,8 @@ class Scheme:
     block: int = BLOCK  # the channels of a group are a multiple of this, as far as the budget allows
     grouped: Grouped = "all"  # which layers may take groups: kxk and 1x1, kxk alone, or none
     share: float = 1  # of what the source spends after the split
+    shares_tail: bool = False  # whether the branches have one classifier between them
+    divides_shortcuts: bool = False  # whether each takes its own part of a shortcut from the trunk
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from branchify.engines.accelerate import ENGINES, Engine
 from branchify.engines.workloads import throughput_batch
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.stack import Stack
-from branchify.rewrite.transform import transform
 from branchify.workflows.audit import refuse_for_an_ensemble
 from branchify.workflows.bench.side_by_side import describe_device, measure
+from branchify.workflows.transform import transform
 from branchify.zoo.by_name import build_for_timing
 
 _DTYPES = ("float32", "float16", "bfloat16")

@@ -20,7 +20,6 @@ from branchify.data.sources import Sources
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.options import check_options
-from branchify.rewrite.transform import transform
 from branchify.stacking.comparison import Candidate
 from branchify.stacking.distilling import distil
 from branchify.stacking.trials import Trials
@@ -30,6 +29,7 @@ from branchify.workflows.stack.labelled_images import Roles, apart_from
 from branchify.workflows.stack.members import Members
 from branchify.workflows.stack.options import StackOptions
 from branchify.workflows.train.recipe import PRESETS
+from branchify.workflows.transform import transform
 
 DISTILLED = "distilled"
 _NO_CLASS = "unlabelled"

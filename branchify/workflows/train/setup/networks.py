@@ -19,10 +19,10 @@ from branchify.files.saving import to_bytes
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import AttentionHead, LinearHead
 from branchify.rewrite.options import check_options
-from branchify.rewrite.transform import transform
 from branchify.workflows.train.options import Branching, TrainingOptions
 from branchify.workflows.train.setup.classes import fit_to_labels
 from branchify.workflows.train.setup.prepare import Settings, Setup
+from branchify.workflows.transform import transform
 
 _FEWEST_TO_FIT, _FITTED_IMAGES = 100, 1024
 _PROBED_IMAGES, _PROBED_FOR_A_CLASS = 2048, 10
