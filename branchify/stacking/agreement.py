@@ -21,8 +21,15 @@ def agreed_info(infos: Mapping[str, ModelInfo]) -> ModelInfo:
         for title, value in known[1:]:
             if difference := difference_in(known[0][1], value):
                 raise BranchifyError(f"{known[0][0]} and {title} {difference}")
-    merged = filled(*infos.values()).having_seen(*infos.values())
+    # The snapshots of a run share one record, which may be of a million images.
+    first, *others = {(info.learned_from, info.chosen_by): info for info in infos.values()}.values()
+    merged = filled(*infos.values()).having_seen(first, *others) if others else filled(*infos.values())
     return merged.with_changes(calibration=None, libraries=None)
+
+
+def without_history(info: ModelInfo) -> ModelInfo:
+    """Less the images that it saw."""
+    return info.with_changes(learned_from=None, chosen_by=None, held_out_from=None, chosen_on=None)
 
 
 def filled(*infos: ModelInfo) -> ModelInfo:

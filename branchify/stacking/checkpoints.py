@@ -18,7 +18,7 @@ from branchify.core.info import ModelInfo
 from branchify.core.running import answer_to
 from branchify.errors import BranchifyError
 from branchify.nn.stack import Stack
-from branchify.stacking.agreement import agreed_info, filled
+from branchify.stacking.agreement import agreed_info, filled, without_history
 from branchify.stacking.decoding import decoded
 from branchify.stacking.matching import Matcher, State, slots
 from branchify.stacking.reading import read, recorded_info, saved_model_of
@@ -63,7 +63,7 @@ class Checkpoints:
         if path not in self.infos:
             recorded, own = recorded_info(path), ModelInfo.of(self.reader_of(path).model)
             if saved_model_of(path):  # which images it saw is not a matter of its architecture
-                own = own.with_changes(learned_from=None, chosen_by=None, held_out_from=None, chosen_on=None)
+                own = without_history(own)
             self.infos[path] = filled(recorded, own).with_changes(calibration=None)
         return self.infos[path]
 

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight, private_copy
 from branchify.core.batches import Batch, Batches, first_and_all
+from branchify.core.info import ModelInfo
 from branchify.core.norms import batch_norms, refresh_norms
 from branchify.core.task import Task, TaskKind
 from branchify.core.task_finding import task_of
 from branchify.errors import BranchifyError
 from branchify.metrics.evaluation import compare, evaluation_of
 from branchify.nn.stack import Stack
+from branchify.stacking.agreement import without_history
 from branchify.stacking.checkpoints import Checkpoints, is_continuous, put
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.matching import State, slots
@@ -116,7 +118,9 @@ def build_stack(checkpoints: Checkpoints, shares: Shares, task: Task | None) -> 
     weights = normalised([shares[file] for file in files])
     weights = weights.to(like.device, torch.promote_types(like.dtype, torch.float32))
     info = checkpoints.agreed(files)
-    result = info.attach_to(Stack(map(checkpoints.load, files), weights).eval())
+    # One record serves the whole stack, whose file would otherwise hold a copy for each member.
+    members = (without_history(ModelInfo.of(each)).attach_to(each) for each in map(checkpoints.load, files))
+    result = info.attach_to(Stack(members, weights).eval())
     if task := task or info.task:
         result.settle(task)
     return result

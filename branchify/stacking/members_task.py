@@ -29,12 +29,16 @@ def members_task(
     ignore_index: int | None = None,
 ) -> Task:
     """`task_of`, on which the files and their architectures must agree."""
-    info, tasks = checkpoints.agreed(files), {}
-    for reader, file in {checkpoints.reader_of(file): file for file in files}.items():
+    info, tasks, shapes = checkpoints.agreed(files), {}, {}
+    examples = {checkpoints.reader_of(file): file for file in files}
+    for reader, file in examples.items():
         if inputs is not None:
             checkpoints.read(file)  # which gives lazy layers their shapes
             reader.wake_lazy_layers(inputs)
         member = info.with_changes(task=checkpoints.info_of(file).task).attach_to(checkpoints.load(file))
+        if len(examples) > 1:
+            inputs = _made_up(member) if inputs is None else inputs
+            shapes[answer_to(member, inputs[:2]).logits.shape] = str(file)
         if recorded_task(member):
             task = task_of(member, torch.empty(0), stated)
         elif stated == "regression":
@@ -42,6 +46,10 @@ def members_task(
         else:
             task = task_of(member, _made_up(member) if inputs is None else inputs, stated, assumed=assumed)
         tasks[str(file)] = ModelInfo(task=task)
+    if len(shapes) > 1:
+        raise BranchifyError(
+            f"{' and '.join(shapes.values())} have different numbers of classes. Leave one out."
+        )
     agreed_info(tasks)
     return task if ignore_index is None else replace(task, ignore_index=ignore_index)
 

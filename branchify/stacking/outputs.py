@@ -142,8 +142,6 @@ def outputs_of(
             room = _room_for((len(paths), *predicted.shape))
             outputs = Outputs(tuple(paths), room, labels[order], Task(task.kind, task.ignore_index))
         require_same_order(labels[order], outputs.labels)
-        if predicted.shape != outputs.log_probs.shape[1:]:
-            raise BranchifyError(f"{paths[0]} and {path} have different numbers of outputs. Leave one out.")
         torch.index_select(predicted, 0, order, out=outputs.log_probs[index])
     assert outputs is not None
     return outputs

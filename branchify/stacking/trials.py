@@ -29,6 +29,10 @@ from branchify.stacking.weighting import RULE_BY_LABEL, normalised, pruned, weig
 
 LOSSES = ("recorded", "training", "validation")
 CRITERIA = ("accuracy", "nll")
+AT_CHANCE = (
+    "The best checkpoint's accuracy is near that of a constant guess. "
+    "Check that the input size, mean, deviation and class order are those of training."
+)
 _NEAR_CHANCE = 0.05  # of the way from a constant guess to no errors
 _UNSCORED = Scores(None, None, None)
 
@@ -71,11 +75,7 @@ def compare(
     trials = Trials(checkpoints, files, shown, held_out, train)
     comparison = trials.comparison(losses, budget, by)
     if trials.are_at_chance():
-        warnings.warn(
-            "The best checkpoint's accuracy is near that of a constant guess. "
-            "Check that the input size, mean, deviation and class order are those of training.",
-            stacklevel=2,
-        )
+        warnings.warn(AT_CHANCE, stacklevel=2)
     return comparison
 
 
@@ -144,7 +144,7 @@ class Trials:
             rules = {name: rules[name] for name in (usual if losses == "none" else (*usual, *rules))}
             last_of_the_best = min(reversed(range(len(values))), key=values.__getitem__)
             single = self._mixed("single", self._alone(last_of_the_best))
-            averages = self._averages(rules, usual)
+            averages = sorted(self._averages(rules, usual), key=lambda row: not row.refreshed)
             are_close = averages and self._norm_kept(rules[usual[0]]) >= LEAST_NORM_KEPT
             candidates = [*self._stacks(rules), *([*averages, single] if are_close else [single, *averages])]
         scored_on = len(self._sides[1].labels) if self.held_out else 0

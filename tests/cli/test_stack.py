@@ -166,6 +166,7 @@ def test_masks_are_stacked_and_evaluate_confirms_the_table(command, tmp_path):
         ("{1} {0}/own --distil 1", "--unlabelled"),
         ("{0}/own/epoch0.pt", "Give their MODEL"),
         ("{1} {0}/own --data {0}/data/train", "--split all"),
+        ("{0}/missing.safetensors {0}/run", "does not exist"),
         ("{0}/run --n 2", "Add --distil"),
         ("{0}/run --distil 1 --n 2", "keep their branches"),
         ("{0}/run --pick nothing", "No candidate"),

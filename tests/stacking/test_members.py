@@ -80,6 +80,11 @@ def test_saved_models_of_the_same_shapes_keep_their_own_networks(tmp_path):
     assert members.average() is None
 
 
+def test_saved_models_with_different_numbers_of_unnamed_classes_are_not_stacked(tmp_path):
+    with pytest.raises(BranchifyError, match="different numbers of classes"):
+        open_members(saved(tmp_path, net(), net(classes=4))).stack()
+
+
 def test_members_of_one_start_are_averaged(tmp_path):
     models = [recording(model) for model in trained(2)]
     mean = open_members(saved(tmp_path, *models)).average().cpu()

@@ -21,6 +21,7 @@ from branchify.files.origins import Origin, origin_of
 from branchify.files.run_files import RunFiles
 from branchify.files.saving import load
 from branchify.nn.stack import Stack
+from branchify.stacking.agreement import filled, without_history
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import LEAST_NORM_KEPT, build_average, build_stack, shares_of
 from branchify.stacking.listing import Paths, list_files
@@ -71,9 +72,9 @@ class Members:
             self.checkpoints.infos[file] = info.with_changes(**facts)
 
     def load(self, file: Path) -> nn.Module:
-        return self.info.with_changes(**_own(self.checkpoints.info_of(file))).attach_to(
-            self.checkpoints.load(file)
-        )
+        """With all that the members agree on, and only the images that it has seen itself."""
+        info = filled(self.checkpoints.info_of(file), without_history(self.info))
+        return info.attach_to(self.checkpoints.load(file))
 
     def stack(self, weights: Numbers | None = None, task: TaskKind | None = None) -> Stack:
         shares = shares_of(self.checkpoints, self.files, weights)
@@ -130,11 +131,6 @@ def _record_preprocessing(checkpoints: Checkpoints, files: list[Path], stated: S
         checkpoints.infos[file] = info.with_changes(preprocessing=known, input_size=size)
 
 
-def _own(info: ModelInfo) -> dict[str, Any]:
-    """What one member does not share with the others."""
-    return {name: getattr(info, name) for name in ("learned_from", "chosen_by", "held_out_from", "chosen_on")}
-
-
 def _reader(model: nn.Module, reading: ReadingOptions) -> Checkpoints:
     return Checkpoints(model.to(best_device()), reading.ema, reading.key)
 
@@ -150,10 +146,17 @@ def _network_in(path: Path, source: nn.Module | None) -> nn.Module:
 
 def _structure(model: nn.Module) -> str:
     """Weights of the same shapes may still belong to another network, as with another stride."""
-    record = Writer().module(model.eval().requires_grad_())
-    descriptive = {"_branchify_info", "plan", *(field.name for field in fields(ModelInfo))}
-    record["attributes"] = {k: v for k, v in record["attributes"].items() if k not in descriptive}
-    return json.dumps(record, sort_keys=True)
+    incidental = {
+        "frozen",
+        "training",
+        "plan",
+        "_branchify_info",
+        *(field.name for field in fields(ModelInfo)),
+    }
+    text = json.dumps(Writer().module(model))
+    return repr(
+        json.loads(text, object_hook=lambda part: {k: part[k] for k in sorted(part.keys() - incidental)})
+    )
 
 
 def _of_weights_alone(

@@ -20,7 +20,7 @@ from branchify.stacking.comparison import Candidate, Comparison
 from branchify.stacking.listing import RESULT_NOTE, is_result, list_files, training_order
 from branchify.stacking.members_task import members_task
 from branchify.stacking.reading import saved_model_of
-from branchify.stacking.trials import Trials
+from branchify.stacking.trials import AT_CHANCE, Trials
 from branchify.workflows.preprocessing import in_words
 from branchify.workflows.stack.folds import OutOfFold, out_of_fold
 from branchify.workflows.stack.labelled_images import Data, Roles, opened_for, roles_in
@@ -99,7 +99,9 @@ def stack_saved(model: str, paths: Sequence[Path], options: StackOptions) -> Sta
             )
     preprocessing = members.info.preprocessing
     remarks += [f"Images: {in_words(preprocessing)}"] if preprocessing else []
-    if is_guessed and (not roles.choosing or trials.are_at_chance()):
+    if are_at_chance := roles.choosing and trials.are_at_chance():
+        remarks.append(AT_CHANCE)
+    if is_guessed and (are_at_chance or not roles.choosing):
         preprocessing = None
         _forget_preprocessing(result)
         remarks.append(
@@ -120,16 +122,19 @@ def _arguments(model: str, paths: Sequence[Path]) -> tuple[list[str], list[Path]
         )
     if origin is Origin.RUN and not paths and not (first / SNAPSHOTS).is_dir():
         raise BranchifyError(f"The run in {model} has no snapshots. Train with some, or give further runs.")
-    are_runs = origin is Origin.RUN and any(origin_of(path) is Origin.RUN for path in paths)
-    if are_runs or not paths or origin not in (Origin.NAME, Origin.RUN, Origin.SAVED_MODEL):
+    if origin is Origin.NAME and paths:
+        return [model], paths
+    if not paths or origin not in (Origin.RUN, Origin.SAVED_MODEL) or not first.exists():
         return [], [first, *paths]
-    if origin is Origin.SAVED_MODEL and first.exists():
-        files = list_files(paths)
-        if all(saved_model_of(file) == file for file in files) and not any(map(first.samefile, files)):
-            raise BranchifyError(
-                f"As the MODEL, {model} would not be among the inputs that are combined. To combine it too, "
-                f"name it twice. To leave it out, put {files[0]} in its place."
-            )
+    files = list_files(paths)
+    are_whole = [saved_model_of(file) == file for file in files]
+    if origin is Origin.RUN and (any(are_whole) or Origin.RUN in map(origin_of, paths)):
+        return [], [first, *paths]
+    if origin is Origin.SAVED_MODEL and all(are_whole) and not any(map(first.samefile, files)):
+        raise BranchifyError(
+            f"As the MODEL, {model} would not be among the inputs that are combined. To combine it too, "
+            f"name it twice. To leave it out, put {files[0]} in its place."
+        )
     return [model], paths
 
 
@@ -170,11 +175,9 @@ def _remarks(members: Members, roles: Roles, comparison: Comparison) -> list[str
     if roles.left_out:
         remarks.append(f"{counted(roles.left_out, 'image')} left out, as learned, used to choose, or a copy.")
     if not comparison.fitted_on:
-        remarks.append(
-            "No labels chose anything. That needs validation images in data= that no member learned."
-        )
+        remarks.append("No labels chose anything. That needs validation images that no member learned.")
     if not comparison.scored_on:
-        remarks.append("Not scored. That needs test images in data= that no member has seen.")
+        remarks.append("Not scored. That needs test images that no member has seen.")
     return remarks
 
 
