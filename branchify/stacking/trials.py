@@ -1,10 +1,9 @@
 """`compare`: try every way to combine checkpoints. Some samples fit and choose, and others score."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress
 from pathlib import Path
 from typing import Literal
 
@@ -12,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.checks import check_choice, check_count
-from branchify.core.batches import Batch, Batches, first_and_all, repeatable
+from branchify.core.batches import Batches, first_and_all, repeatable
 from branchify.core.norms import batch_norms
-from branchify.core.seen import SeenImages, digests_of_inputs
+from branchify.core.seen import SeenImages
 from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.combine import LEAST_NORM_KEPT, build_average
 from branchify.stacking.comparison import Candidate, Comparison, Scores
+from branchify.stacking.halves import HeldOutBatches, divided
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
 from branchify.stacking.matching import slots
 from branchify.stacking.members_task import members_task
@@ -71,7 +71,7 @@ def compare(
     checkpoints = Checkpoints(model, ema, key)
     files = [checkpoint.path for checkpoint in checkpoints.distinct(list_files(paths))]
     shown = members_task(checkpoints, files, first_and_all(val)[0].inputs, task, "multiclass", ignore_index)
-    held_out = _divided(val, test, checkpoints.agreed(files).chosen_by or SeenImages())
+    held_out = divided(val, test, checkpoints.agreed(files).chosen_by or SeenImages())
     trials = Trials(checkpoints, files, shown, held_out, train)
     comparison = trials.comparison(losses, budget, by)
     if trials.are_at_chance():
@@ -83,39 +83,6 @@ def check_options(losses: str | None, budget: int, by: str) -> None:
     check_choice("losses", losses or LOSSES[0], LOSSES)
     check_count("budget", budget, MAX_CHECKPOINTS)
     check_choice("by", by, CRITERIA)
-
-
-@dataclass(frozen=True)
-class HeldOutBatches:
-    """`chooses` marks those of the first samples that fit and choose. All others score."""
-
-    parts: Sequence[Batches]
-    chooses: Tensor
-    chosen_by: SeenImages | None
-
-    def __iter__(self) -> Iterator[Batch]:
-        return chain.from_iterable(first_and_all(part)[1] for part in self.parts)
-
-
-def every_second(keys: Sequence[object], classes: Sequence[object]) -> list[bool]:
-    """Marks half of each class. Samples with one key, such as copies or a patient's, stay together."""
-    first_class = dict(zip(keys[::-1], map(str, classes[::-1]), strict=True))
-    marked = set(sorted(dict.fromkeys(keys), key=first_class.__getitem__)[::2])
-    return [key in marked for key in keys]
-
-
-def _divided(val: Batches, test: Batches | None, chose_members: SeenImages) -> HeldOutBatches:
-    digests: list[int] = []
-    classes: list[object] = []
-    for batch in first_and_all(val)[1]:
-        labels, count = batch.required_labels(), len(batch.inputs)
-        digests += digests_of_inputs(batch.inputs)
-        classes += labels.flatten().tolist() if labels.numel() == count else [None] * count
-    chooses = torch.ones(len(digests), dtype=torch.bool)
-    if test is None:
-        chooses = torch.tensor(every_second(digests, classes)) | torch.tensor(chose_members.holds(digests))
-    chosen_by = SeenImages.of(compress(digests, chooses.tolist()))
-    return HeldOutBatches([val] if test is None else [val, test], chooses, chosen_by)
 
 
 @dataclass(frozen=True)

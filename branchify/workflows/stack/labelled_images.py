@@ -19,8 +19,8 @@ from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample
 from branchify.files.run_files import RunFiles
 from branchify.stacking.agreement import agreed_info
+from branchify.stacking.halves import HeldOutBatches, every_second
 from branchify.stacking.reading import saved_model_of
-from branchify.stacking.trials import HeldOutBatches, every_second
 from branchify.workflows.held_out import (
     as_it_was_divided,
     open_labelled,
