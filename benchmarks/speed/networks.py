@@ -40,7 +40,9 @@ def source_of(name: str) -> nn.Module:
 
 
 def ensemble_of(name: str, source: nn.Module, **options: Any) -> branchify.Ensemble:
-    return like_trained(branchify.transform(source, input_size=CASES[name].size, **options), CASES[name].size)
+    return like_trained(
+        branchify.transform(source, input_size=CASES[name].size, init="fresh", **options), CASES[name].size
+    )
 
 
 @torch.no_grad()
