@@ -1,7 +1,7 @@
 """`branchify stack --distil`: the images that the student learns from, and the student."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from math import ceil
@@ -20,6 +20,7 @@ from branchify.data.sources import Sources
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.options import check_options
+from branchify.rewrite.pipeline import rewrite
 from branchify.stacking.comparison import Candidate
 from branchify.stacking.distilling import distil
 from branchify.stacking.trials import Trials
@@ -29,7 +30,6 @@ from branchify.workflows.stack.labelled_images import Roles, apart_from
 from branchify.workflows.stack.members import Members
 from branchify.workflows.stack.options import StackOptions
 from branchify.workflows.train.recipe import PRESETS
-from branchify.workflows.transform import transform
 
 DISTILLED = "distilled"
 _NO_CLASS = "unlabelled"
@@ -85,8 +85,11 @@ def distilled(
         torch.default_generator.manual_seed(0)
         start, size = taught(epochs=0), info.preprocessing.input_size
         if options.n is not None:
-            data = islice(loader, _FITTED_BATCHES)
-            start = transform(start, options.n, input_size=size, init="fit", data=data, seed=0)
+            # It is trained afterwards, so the split that follows the start most closely will do.
+            branching = replace(
+                check_options(options.n, input_size=size, tolerance=0.02, seed=0), must_follow=False
+            )
+            start = rewrite(start, branching, islice(loader, _FITTED_BATCHES))
         students = [start, taught(epochs=options.distil, student=start)] if options.distil else [start]
         rows = [trials.scored(DISTILLED, student, teacher.weights, trials.task) for student in students]
     is_no_gain = rows[0].on_fit and rows[0].rank_on_fit(options.by) <= rows[-1].rank_on_fit(options.by)
