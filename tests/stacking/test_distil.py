@@ -7,7 +7,11 @@ from torch.nn import functional as F
 
 import branchify
 from branchify import BranchifyError, stacking
-from branchify.stacking import distilling
+from branchify.core.info import ModelInfo
+from branchify.core.seen import SeenImages
+from branchify.core.task import Task
+from branchify.distil import learning
+from branchify.distil.targets import Teacher
 from tests.stacking.support import batches, net, trained, write
 from tests.support import Apply, same_weights, small_net
 
@@ -51,7 +55,7 @@ def test_it_starts_from_the_average_only_if_the_checkpoints_share_a_start(tmp_pa
 def test_the_result_does_not_depend_on_how_many_batches_are_taught_at_a_time(tmp_path, monkeypatch):
     paths, data = write(tmp_path, trained(2)), UNLABELLED[:1] * 4
     whole = stacking.distil(net(), paths, data, 1, student=(student := trained(1)[0]))
-    monkeypatch.setattr(distilling, "_BYTES_AT_A_TIME", 1)
+    monkeypatch.setattr(learning, "_BYTES_AT_A_TIME", 1)
     assert same_weights(stacking.distil(net(), paths, data, 1, student=student), whole)
 
 
@@ -90,6 +94,57 @@ def test_a_branched_student_learns_and_stays_an_ensemble(tmp_path):
         F.kl_div(m.eval()(images[0]).log_softmax(1), wanted, reduction="sum") for m in (student, result)
     )
     assert after < before / 2 and result(images[0], members=True).shape == (2, 8, 3)
+
+
+def test_any_function_can_teach():
+    def teacher(x):
+        return x[:, :3] * 2
+
+    student = net().eval()
+    before = distance(student, [teacher])
+    learning.teach(student, Task(), [Teacher(teacher, Task())], UNLABELLED, epochs=12)
+    assert distance(student, [teacher]) < before / 3
+
+
+def test_a_start_that_small_changes_upset_is_trained_gently(tmp_path):
+    """Large weights whose effects nearly cancel, as in a fine-tuned network. A step of 1% ruins it."""
+
+    def delicate(shift):
+        model = nn.Sequential(nn.Linear(4, 3, bias=False), nn.Identity())
+        model[0].weight.data = 100 + torch.eye(3, 4) + shift * torch.eye(3, 4).roll(1, 0)
+        return model
+
+    teachers = [delicate(0.2), delicate(-0.2)]
+    student = stacking.distil(delicate(0), write(tmp_path, teachers), UNLABELLED[:8], 1, student=teachers[0])
+    assert distance(student, teachers) < distance(teachers[0], teachers) / 2
+
+
+def test_a_student_that_only_learns_its_inputs_by_heart_is_not_returned():
+    start = linear().eval()
+    held_out = {tuple(row.tolist()) for row in torch.cat(UNLABELLED)[::8]}
+
+    def teacher(x):
+        """Agrees with the start on just the inputs that judge the result."""
+        is_blend = torch.tensor([tuple(row.tolist()) not in held_out for row in x])
+        return start(x) + is_blend[:, None] * torch.tensor([3.0, 0, 0])
+
+    with pytest.warns(UserWarning, match="result is its start"):
+        learning.teach(student := copy.deepcopy(start), Task(), [Teacher(teacher, Task())], UNLABELLED, 2)
+    assert same_weights(student, start)
+
+
+def test_the_student_records_what_its_teachers_saw_and_its_own_inputs(tmp_path):
+    for digest in (1, 2):
+        seen = ModelInfo(learned_from=SeenImages.of([digest]), class_names=("a", "b", "c"))
+        branchify.save(seen.attach_to(trained(1)[0]), tmp_path / f"{digest}.safetensors")
+    student = stacking.distil(net(), tmp_path, UNLABELLED, 1)
+    assert ModelInfo.of(student).learned_from.holds([1, 2, 3]) == [True, True, False]
+    with pytest.raises(BranchifyError, match="chose the model's weights"):
+        branchify.calibrate(student, batches(30))
+    with pytest.raises(BranchifyError, match="different orders"):
+        stacking.distil(
+            net(), tmp_path, UNLABELLED, student=ModelInfo(class_names=tuple("bac")).attach_to(net())
+        )
 
 
 @pytest.mark.parametrize(

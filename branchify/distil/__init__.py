@@ -1,0 +1,1 @@
+"""Teach one model to answer as any others do, on unlabelled inputs."""
