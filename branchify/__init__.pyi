@@ -33,6 +33,7 @@ from .core.task import Task as Task
 from .nn.heads import AttentionHead as AttentionHead
 from .nn.heads import LinearHead as LinearHead
 from .nn.heads import MeanHead as MeanHead
+from .nn.known_features import KnownFeatures as KnownFeatures
 from .nn.layers import GradientHook as GradientHook
 from .nn.layers import GroupedLinear as GroupedLinear
 from .nn.layers import Scope as Scope

@@ -18,6 +18,7 @@ def calibrate(
     risk: Annotated[float, typer.Option(help="The most errors among accepted images, as a share.")] = 0.05,
     coverage: Annotated[float, typer.Option(help="How often the set must hold the true class.")] = 0.9,
     per_class: Annotated[bool, flags.switch("Keep the coverage in each class.", "--per-class")] = False,
+    turn_away: Annotated[float, typer.Option(help="The share of known images to take for unknown.")] = 0.05,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The predictor.", show_default="in the run's folder")
     ] = None,
@@ -52,6 +53,7 @@ def calibrate(
             risk=risk,
             coverage=coverage,
             per_class=per_class,
+            turn_away=turn_away,
             split=split,
             labels=LabelOptions(None, label_columns, images, masks, ignore_index),
             preprocessing=StatedPreprocessing(**stated),
@@ -67,14 +69,10 @@ def calibrate(
 
 
 def _in_words(figures: dict[str, Any]) -> str:
-    within = " in each class" * figures["per_class"]
+    from branchify.report.summary import promises_in_words
+
     left_out = f" {figures['left_out']:,} that the model has seen are left out." * bool(figures["left_out"])
     return (
         f"Wrote {figures['out']}, from {figures['inputs']:,} images.{left_out} "
-        f"The temperature is {figures['temperature']:.2f}.\n"
-        f"It accepts {figures['accepted']:.0%} of them. With 95% confidence, "
-        f"at most {100 * figures['risk']:g}% of what it accepts is wrong.\n"
-        f"Its sets have {figures['set_size']:.1f} classes on average, "
-        f"and hold the true one for {100 * figures['coverage']:g}% of images{within}.\n"
-        "Both promises are for new images from the same source."
+        f"The temperature is {figures['temperature']:.2f}.\n{promises_in_words(figures)}"
     )

@@ -83,6 +83,8 @@ def _in_words(summary: "Summary") -> str:
     parts = [counted(summary.images, "image")]
     if summary.accepted is not None:
         parts.append(f"{summary.accepted:,} accepted")
+    if summary.unknown:
+        parts.append(f"{summary.unknown:,} unknown")
     if summary.errors:
         parts.append(f"{summary.errors:,} without a prediction (see the error column)")
     return ", ".join(parts) + (f"; wrote {summary.file}" if summary.file else "")

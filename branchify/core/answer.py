@@ -17,9 +17,11 @@ class Decision(NamedTuple):
     label: Tensor  # (B,), the likeliest class
     probs: Tensor  # (B, classes), after temperature scaling
     confidence: Tensor  # (B,), the estimated chance that `label` is right
-    accept: Tensor  # (B,), whether `confidence` is high enough for the promised risk
+    accept: Tensor  # (B,), whether it is `known`, and `confidence` high enough for the promised risk
     label_set: Tensor  # (B, classes), whether each class is still in question
     novelty: Tensor  # (B,), in standard deviations above the validation data's mean
+    # (B,), whether `novelty` is low enough. The default lets a pickle of the first six fields open.
+    known: Tensor = None  # type: ignore[assignment]
 
 
 class Answer(NamedTuple):
@@ -27,6 +29,7 @@ class Answer(NamedTuple):
 
     logits: Tensor  # (B, classes), and any further axes are pixels
     members: Tensor | None = None  # (N, B, classes, ...), from an ensemble or a stack
+    features: Tensor | None = None  # (B, D), what the classifier read, from a predictor or an engine
     decision: Decision | None = None  # from a calibrated model
 
     @classmethod
@@ -68,6 +71,10 @@ class Answering(nn.Module):
     def wrapped(self) -> nn.Module | None:
         """The model to which this one only adds thresholds."""
         return None
+
+    def first_pass(self) -> nn.Module:
+        """The part that every input runs through. It shares the model's layers."""
+        return self
 
     def built_for(self) -> Task | None:
         """The task, where the kind of model settles it."""

@@ -1,7 +1,9 @@
 """`branchify.calibrate`: from a classifier and validation data to a module that decides."""
 
 import warnings
+from collections.abc import Mapping
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from branchify._utils.introspect import first_weight, private_copy, unwrap
 from branchify._utils.rows import by_rows
 from branchify.core.answer import Answer, wrong_kind
 from branchify.core.batches import Batches, class_indices, first_and_all
+from branchify.core.features import feature_paths
 from branchify.core.info import ModelInfo
 from branchify.core.running import answer_to, answers, has_weights
 from branchify.core.seen import without_seen
@@ -18,9 +21,14 @@ from branchify.core.task import Task
 from branchify.core.task_finding import task_of
 from branchify.decide import label_sets as sets
 from branchify.decide import risk as risk_control
+from branchify.decide.acceptance import Acceptance, Evidence
+from branchify.decide.unknown import mean_and_spread
 from branchify.errors import BranchifyError
 from branchify.metrics.classification import calibrating_temperature
-from branchify.nn.predictor import Predictor, class_logits, unfamiliarity
+from branchify.nn.predictor import Predictor, class_logits
+
+TURN_AWAY = 0.05
+_USUAL_RISKS = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
 
 
 def calibrate(
@@ -30,55 +38,81 @@ def calibrate(
     coverage: float | None = 0.9,
     *,
     per_class: bool = False,
+    turn_away: float | None = TURN_AWAY,
 ) -> Predictor:
-    """A module that gives `label`, `probs`, `confidence`, `accept`, `label_set` and `novelty`.
+    """A module that gives `label`, `probs`, `confidence`, `accept`, `label_set`, `novelty` and `known`.
 
     The promises hold for new inputs from the same source as `data`, and not under shift.
 
     Args:
-        model: Any classifier: plain, branched, stacked or with early exit. It is left untouched.
+        model: Any classifier: plain, branched, stacked, with early exit or optimized. It is left untouched.
         data: Batches of (inputs, labels) that the model was not trained on. They are read once.
-        risk: With 95% confidence, at most this share of the accepted inputs is wrong. None accepts all.
+        risk: With 95% confidence, at most this share of the accepted inputs is wrong. None accepts all
+            that are known.
         coverage: The share of inputs whose `label_set` holds the true class. None keeps every class in it.
         per_class: Whether `coverage` must hold for each class, and not only on average.
+        turn_away: The share of inputs like `data` that may be taken for unknown. The higher it is, the more
+            unknown inputs are caught. With None or 0 every input is known.
 
     Raises:
         BranchifyError: The data is too little for a promise, or the model is not a classifier.
     """
     risk = None if risk is None else check_fraction("risk", risk)
     coverage = None if coverage is None else check_fraction("coverage", coverage)
+    turn_away = None if turn_away in (None, 0) else check_fraction("turn_away", turn_away)
     source = unwrap(model)
     network, (first, batches) = _network_of(source), first_and_all(data)
     task = task_of(network, first.inputs, assumed="multiclass")
     example = answer_to(network, first.inputs[:2], task)
-    require_classifier("calibrate", task, example, first.required_labels()[:2])
-    info = ModelInfo.of(source).with_changes(task=task)
-    logits, labels = _logits_and_labels(network, without_seen(batches, info.chosen_by), task)
+    require_classifier("calibrate", task, example, None if first.labels is None else first.labels[:2])
+    size = tuple(first.inputs.shape[1:])
+    info = ModelInfo.of(source).with_changes(task=task, input_size=size if len(size) > 1 else None)
+    predictor = Predictor(network, example.logits.shape[1], task.gives_probabilities).eval()
+    predictor.feature_paths = feature_paths(network, size)
+    predictor.set_thresholds = predictor.set_thresholds.to(device := first_weight(network).device)
+    evidence = _evidence(predictor, without_seen(batches, info.chosen_by), task)
+    logits, labels = evidence.logits, evidence.labels
     require_enough(len(labels), risk, coverage)
 
-    predictor = Predictor(network, example.logits.shape[1], task.gives_probabilities)
+    acceptance = evidence.acceptance(risk, turn_away)
+    _take_on(predictor, acceptance, evidence.has_energy, device)
     predictor.temperature = calibrating_temperature(logits, labels)
-    _fit_acceptance(predictor, logits, labels, risk)
-    _fit_confidence(predictor, logits, labels)
-    _fit_novelty(predictor, logits)
+    _fit_confidence(predictor, acceptance.scores.sureness, ~evidence.is_wrong)
+    thresholds = predictor.set_thresholds.cpu()
     if coverage is not None:
         thresholds = sets.fit_set_thresholds(logits, labels, coverage, per_class, info.class_names)
-        predictor.set_thresholds = thresholds
+    predictor.set_thresholds = thresholds.to(device)
 
-    accepted = by_rows(lambda some: predictor.decide(some).accept, logits)
-    set_sizes = by_rows(lambda some: predictor.decide(some).label_set.sum(1), logits)
+    set_sizes = by_rows(lambda some: (some.log_softmax(1) >= thresholds).sum(1), logits)
     calibration = {
         "risk": risk,
         "coverage": coverage,
         "per_class": bool(per_class),
+        "turn_away": acceptance.turned_away,
         "inputs": len(labels),
         "temperature": predictor.temperature,
         "score": predictor.score,
-        "accepted": accepted.double().mean().item(),
+        "accepted": acceptance.share,
+        "accepted_by_risk": _accepted_by_risk(evidence, risk, turn_away),
         "set_size": set_sizes.double().mean().item(),
+        "novelty": list(mean_and_spread(acceptance.scores.novelty)),  # by which `evaluate` knows this data
     }
-    predictor.set_thresholds = predictor.set_thresholds.to(first_weight(network).device)
-    return info.with_changes(calibration=calibration).attach_to(predictor.eval())
+    if acceptance.accept_threshold == inf:
+        errors = evidence.is_wrong.double().mean()
+        warnings.warn(
+            f"No input will be accepted: {len(labels):,} validation inputs, {errors:.1%} of them wrong, do "
+            f"not prove risk={risk} at any confidence. {what_can_be_proved(calibration)}",
+            stacklevel=2,
+        )
+    return info.with_changes(calibration=calibration).attach_to(predictor)
+
+
+def what_can_be_proved(calibration: Mapping[str, Any]) -> str:
+    """The next step, for a predictor that accepts nothing."""
+    for row in calibration["accepted_by_risk"]:
+        if row["accepted"] and row["risk"] > calibration["risk"]:
+            return f"Add validation data, or pass risk={row['risk']}, which accepts {row['accepted']:.0%}."
+    return f"Nor do they prove a risk of {_USUAL_RISKS[-1]:.0%}. Check the labels and the preprocessing."
 
 
 def require_enough(count: int, risk: float | None, coverage: float | None, unit: str = "inputs") -> None:
@@ -122,46 +156,53 @@ def _network_of(source: nn.Module) -> nn.Module:
     return private_copy(source).eval() if has_weights(source) else source
 
 
-def _logits_and_labels(network: nn.Module, batches: Batches, task: Task) -> tuple[Tensor, Tensor]:
-    logits, labels, lowest, highest = [], [], inf, -inf
-    for batch, answer in answers(network, batches, task):
+def _evidence(predictor: Predictor, batches: Batches, task: Task) -> Evidence:
+    logits, labels, features, lowest, highest = [], [], [], inf, -inf
+    for batch, answer in answers(predictor, batches, task):
         lowest, highest = min(lowest, answer.logits.min().item()), max(highest, answer.logits.max().item())
         logits.append(class_logits(answer.logits).cpu())
         labels.append(class_indices(batch.required_labels(), *logits[-1].shape))
+        features += [] if answer.features is None else [answer.features.float().cpu()]
     if task == Task("multilabel") and 0 <= lowest < highest <= 1:
         raise BranchifyError(
             "The model's one output always lies between 0 and 1, but nothing in it shows that this is a "
             "probability, and as a logit every answer would be yes. Pass a model that gives the logit."
         )
-    return torch.cat(logits), torch.cat(labels)
+    # A classifier may read other rows than one for each input, such as several crops of it.
+    if sum(map(len, features)) != sum(map(len, labels)):
+        predictor.feature_paths, features = (), []
+    return Evidence(torch.cat(logits), torch.cat(labels), torch.cat(features) if features else None)
 
 
-def _fit_acceptance(predictor: Predictor, logits: Tensor, labels: Tensor, risk: float | None) -> None:
-    if risk is None:
-        predictor.score, predictor.score_temperature = risk_control.choose_score(logits, labels)
-        return
-    acceptance = risk_control.fit_acceptance(logits, labels, risk)
-    predictor.score, predictor.score_temperature = acceptance.score, acceptance.temperature
-    predictor.accept_threshold = acceptance.threshold
-    if acceptance.threshold == inf:
-        errors = (logits.argmax(1) != labels).double().mean()
-        warnings.warn(
-            f"No input will be accepted: {len(labels):,} validation inputs, {errors:.1%} of them wrong, do "
-            f"not prove risk={risk} at any confidence. Add validation data, or allow a higher risk.",
-            stacklevel=3,
-        )
+def _take_on(predictor: Predictor, acceptance: Acceptance, has_energy: bool, device: torch.device) -> None:
+    scores = acceptance.scores
+    predictor.score, predictor.score_temperature = scores.kind, scores.temperature
+    predictor.accept_threshold = acceptance.accept_threshold
+    predictor.known_threshold = acceptance.known_threshold
+    predictor.novelty_is_energy, predictor.novelty_temperature = has_energy, 1.0
+    predictor.novelty_mean, predictor.novelty_std = scores.novelty_mean, scores.novelty_std
+    if scores.known_features is None:
+        predictor.feature_paths = ()
+    else:
+        predictor.known_features = scores.known_features.eval().to(device)
 
 
-def _fit_confidence(predictor: Predictor, logits: Tensor, labels: Tensor) -> None:
+def _accepted_by_risk(
+    evidence: Evidence, risk: float | None, turn_away: float | None
+) -> list[dict[str, float]]:
+    """What a call with each risk would accept."""
+    risks = sorted({*_USUAL_RISKS, risk or _USUAL_RISKS[0]})
+    return [{"risk": each, "accepted": evidence.acceptance(each, turn_away).share} for each in risks]
+
+
+def _fit_confidence(predictor: Predictor, scores: Tensor, right: Tensor) -> None:
     """Platt's rising curve from the score to the chance of being right. It changes no decision."""
     from scipy.optimize import minimize
 
-    scores = risk_control.scores_of(logits, predictor.score, predictor.score_temperature).double()
-    right = logits.argmax(1) == labels
     hits, misses = int(right.sum()), int((~right).sum())
     targets = torch.where(right, (hits + 1) / (hits + 2), 1 / (misses + 2)).double()
-    mean, spread = _mean_and_spread(scores)
-    standard = (scores - mean) / spread
+    mean, spread = mean_and_spread(scores.double())
+    standard = (scores.double() - mean) / spread
 
     def loss(line: list[float]) -> float:
         return nn.functional.binary_cross_entropy_with_logits(line[0] * standard + line[1], targets).item()
@@ -169,15 +210,3 @@ def _fit_confidence(predictor: Predictor, logits: Tensor, labels: Tensor) -> Non
     slope, offset = minimize(loss, [1.0, 0.0], bounds=[(0.01, None), (None, None)]).x.tolist()
     predictor.confidence_slope = slope / spread
     predictor.confidence_offset = offset - slope * mean / spread
-
-
-def _fit_novelty(predictor: Predictor, logits: Tensor) -> None:
-    # Log-probabilities all have an energy of 0.
-    is_energy = bool(by_rows(lambda some: some.logsumexp(1), logits).abs().max() > 0.05)
-    scores = by_rows(lambda some: unfamiliarity(some, predictor.temperature, is_energy), logits)
-    predictor.novelty_is_energy = is_energy
-    predictor.novelty_mean, predictor.novelty_std = _mean_and_spread(scores)
-
-
-def _mean_and_spread(values: Tensor) -> tuple[float, float]:
-    return values.mean().item(), max(values.std(correction=0).item(), 1e-6)

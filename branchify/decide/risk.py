@@ -4,7 +4,6 @@ A small part of the data chooses the score, the thresholds to try and the order 
 them, so no label both shapes a hypothesis and confirms it.
 """
 
-from dataclasses import dataclass
 from math import ceil, inf, log, log1p
 
 import torch
@@ -15,8 +14,6 @@ from branchify.metrics.classification import calibrating_temperature
 from branchify.nn.predictor import SCORES, ranking_score
 
 CONFIDENCE = 0.95
-_TUNING_SHARE = 0.15
-_MOST_FOR_TUNING = 1000
 _FEWEST_FOR_A_CHOICE = 100  # with fewer, a fitted temperature or a chosen score is mostly noise
 _THRESHOLDS = 200
 # A run of tests ends at its first failure, which chance can cause. So there are three runs, which start at
@@ -24,27 +21,15 @@ _THRESHOLDS = 200
 _STARTS = ((0.3, 0.3), (0.7, 0.4), (1.2, 0.3))
 
 
-@dataclass(frozen=True)
-class Acceptance:
-    score: str
-    temperature: float
-    threshold: float  # infinite if nothing can be accepted
-
-
 def fewest_inputs(risk: float) -> int:
     """How many right answers in a row it takes to prove the risk."""
     return ceil(log(1 - CONFIDENCE) / log1p(-risk))
 
 
-def fit_acceptance(logits: Tensor, labels: Tensor, risk: float) -> Acceptance:
-    tuning, testing = _divide(len(labels), risk)
-    wrong = logits.argmax(1) != labels
-    score, temperature = choose_score(logits[tuning], labels[tuning])
-    scores = scores_of(logits, score, temperature)
-
+def proven_threshold(scores: Tensor, wrong: Tensor, tuning: Tensor, testing: Tensor, risk: float) -> float:
+    """Infinite if nothing can be accepted. `tuning` and `testing` index two parts of the data."""
     thresholds, levels = _plan_tests(scores[tuning], wrong[tuning], risk, len(testing))
-    p_values = _p_values(scores[testing], wrong[testing], thresholds, risk)
-    return Acceptance(score, temperature, _lowest_proven(thresholds, p_values, levels))
+    return _lowest_proven(thresholds, _p_values(scores[testing], wrong[testing], thresholds, risk), levels)
 
 
 def choose_score(logits: Tensor, labels: Tensor) -> tuple[str, float]:
@@ -62,14 +47,6 @@ def choose_score(logits: Tensor, labels: Tensor) -> tuple[str, float]:
 
 def scores_of(logits: Tensor, score: str, temperature: float) -> Tensor:
     return by_rows(lambda some: ranking_score(some / temperature, score), logits)
-
-
-def _divide(count: int, risk: float) -> tuple[Tensor, Tensor]:
-    """At random, since validation data is often sorted by class."""
-    spare = count - 2 * fewest_inputs(risk)
-    tuning = max(min(round(_TUNING_SHARE * count), _MOST_FOR_TUNING, spare), 0)
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-    return order[:tuning], order[tuning:]
 
 
 def _running_risk(scores: Tensor, wrong: Tensor) -> Tensor:

@@ -52,8 +52,8 @@ class EngineModel(Answering):
         )
 
     def answer(self, x: Tensor, task: Task) -> Answer:
-        decision, output, members = self._outputs(x)
-        return Answer.of(output, task, len(x), members)._replace(decision=decision)
+        decision, output, members, features = self._outputs(x)
+        return Answer.of(output, task, len(x), members)._replace(features=features, decision=decision)
 
     def shown_task(self, inputs: Tensor) -> Task:
         return self._find_task(inputs)

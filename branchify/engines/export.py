@@ -179,7 +179,7 @@ def _names(outputs: Outputs) -> list[str]:
 def _as_pt2_gives(outputs: Outputs) -> Any:
     if outputs.decision:
         return dict(zip(_names(outputs), tensors_in(outputs), strict=True))
-    return with_plain_containers(outputs.output if outputs.members is None else outputs[1:])
+    return with_plain_containers(outputs.output if outputs.members is None else outputs[1:3])
 
 
 def _as_pt2(

@@ -51,9 +51,9 @@ class Int8Change:
                 ("", "") if self.has_labels else (" against the model's own answers", " and with labels")
             )
             raise BranchifyError(
-                f"INT8 makes the {self.score}{against} worse by {self.drop:.3f} on {self.inputs:,} inputs, and "
-                f"max_drop={max_drop:g} allows {allowed:g}. Give int8 more inputs, shuffled{labelled}; "
-                "or raise max_drop, or leave out int8."
+                f"INT8 makes the {self.score}{against} worse by {self.drop:.3f} on {self.inputs:,} inputs, "
+                f"and max_drop={max_drop:g} allows {allowed:g}. Give int8 more inputs, "
+                f"shuffled{labelled}; or raise max_drop, or leave out int8."
             )
 
 

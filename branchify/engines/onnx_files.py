@@ -18,6 +18,8 @@ from branchify.engines.served import Outputs
 from branchify.errors import BranchifyError, summarise
 
 INFO_KEY = "branchify.info"
+FEATURES = "branchify.features"  # the output that a graph has while it is calibrated
+_FIRST_DECISIONS = set(Decision._fields) - {"known"}
 _FIRST_RELEASE_KEYS = ("class_names", "preprocessing")
 
 
@@ -52,7 +54,7 @@ class _FileGraph:
         self._names = [output.name for output in session.get_outputs()]
         self.info = _read_info(path, session.get_modelmeta().custom_metadata_map)
         # A calibrated file of format 2 has no logits, so those of its probabilities stand in.
-        self.has_only_decisions = set(self._names) == set(Decision._fields)
+        self.has_only_decisions = set(self._names) == _FIRST_DECISIONS
         if self.has_only_decisions:
             task = self.info.task or Task.of_classifier(len(self.info.class_names or ()), False)
             self.info = self.info.with_changes(task=replace(task, gives_probabilities=False))
@@ -65,17 +67,18 @@ class _FileGraph:
                 f"{self.path} does not run on a batch of shape {tuple(x.shape)} ({summarise(error)}). "
                 "Export it again with branchify export."
             ) from error
-        decision = (
-            Decision(*map(named.pop, Decision._fields)) if named.keys() >= set(Decision._fields) else None
-        )
+        decision, features = None, named.pop(FEATURES, None)
+        if named.keys() >= _FIRST_DECISIONS:
+            named.setdefault("known", torch.ones_like(named["accept"]))
+            decision = Decision(*map(named.pop, Decision._fields))
         if decision and self.has_only_decisions:
             logits = Task(gives_probabilities=True).logits(decision.probs)
             is_one_tag = self.info.task is not None and self.info.task.kind == "multilabel"
             return Outputs(decision, logits.diff(dim=1) if is_one_tag else logits)
         if "members" in named or len(named) == 1:
-            return Outputs(decision, next(iter(named.values())), named.get("members"))
+            return Outputs(decision, next(iter(named.values())), named.get("members"), features)
         members = {name: named.pop(f"members_{name}") for name in list(named) if f"members_{name}" in named}
-        return Outputs(decision, named, members or None)
+        return Outputs(decision, named, members or None, features)
 
 
 def _shown_task(graph: _FileGraph, inputs: Tensor) -> Task:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import private_copy
 from branchify.core.batches import Batches
+from branchify.core.features import feature_paths
 from branchify.core.info import ModelInfo
 from branchify.core.task_finding import recorded_task, shown_task
 from branchify.engines.accelerate import Engine, Settings, accelerate
@@ -15,6 +16,7 @@ from branchify.engines.engine_model import EngineModel, Graph, unoptimized
 from branchify.engines.int8 import MAX_DROP, Quantizer
 from branchify.engines.served import Served, has_members
 from branchify.engines.staged import AcceleratedStages, exits_early
+from branchify.nn.predictor import Predictor
 
 
 def optimize(
@@ -53,7 +55,8 @@ def optimize(
     if exits_early(source):
         graph, own = AcceleratedStages(source, example, settings), source
     else:
-        graph = accelerate(Served(private_copy(source), has_members(source)), (example,), settings)
+        paths = () if isinstance(source, Predictor) else feature_paths(source, example.shape[1:])
+        graph = accelerate(Served(private_copy(source), has_members(source), paths), (example,), settings)
         own = graph.module.get_submodule("model")
     result = EngineModel(graph, example, partial(shown_task, own))
     result.int8 = quantizer.checked_change(result) if quantizer else None

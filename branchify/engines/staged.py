@@ -9,10 +9,10 @@ from branchify._utils.introspect import first_weight, format_size, private_copy
 from branchify.engines.accelerate import Settings, accelerate
 from branchify.engines.capture import ordinary_modes
 from branchify.engines.interface import Tensors
-from branchify.engines.served import Outputs, network_of
+from branchify.engines.served import Deciding, Outputs, WithFeatures, network_of
 from branchify.errors import BranchifyError, summarise
 from branchify.nn.early_exit import EarlyExit, run_stages
-from branchify.nn.predictor import Decision, Predictor
+from branchify.nn.predictor import Predictor
 
 ExitStage = tuple[nn.Module, Tensors]  # with an example of its inputs
 
@@ -21,19 +21,11 @@ def exits_early(model: nn.Module) -> bool:
     return isinstance(network_of(model), EarlyExit)
 
 
-class Deciding(nn.Module):
-    """What a predictor does after its model."""
-
-    def __init__(self, predictor: Predictor) -> None:
-        super().__init__()
-        self.predictor = predictor
-
-    def forward(self, outputs: Tensor) -> Decision:
-        return self.predictor.decide(self.predictor.logits_from(outputs))
-
-
 def stages_of(model: nn.Module, example: Tensor) -> tuple[list[ExitStage], ExitStage | None]:
-    """A stage for each branch, and the decisions after them if the model is a predictor."""
+    """A stage for each branch, and the decisions after them if the model is a predictor.
+
+    If they read features, the first stage gives those as its last output.
+    """
     own = private_copy(model).eval()
     network = network_of(own)
     assert isinstance(network, EarlyExit)
@@ -46,8 +38,11 @@ def stages_of(model: nn.Module, example: Tensor) -> tuple[list[ExitStage], ExitS
             inputs = tuple(rest[1:])  # every row goes on, in doubt or not
     if not isinstance(own, Predictor):
         return stages, None
-    own.model = nn.Identity()
-    return stages, (Deciding(own), (answer,))
+    if not own.reads_features:
+        return stages, (Deciding(own), (answer,))
+    stages[0] = WithFeatures(stages[0][0], network, own.feature_paths), (example,)
+    with ordinary_modes(answer.device):
+        return stages, (Deciding(own), (answer, _run(*stages[0])[-1]))
 
 
 def _run(stage: nn.Module, inputs: Tensors) -> Tensors:
@@ -71,8 +66,11 @@ class AcceleratedStages:
         same_engine = replace(settings, engine=lead.engine)
         self._stages = [lead, *(accelerate(*stage, same_engine) for stage in later)]
         self._decide = deciding and accelerate(*deciding, Settings(lead.engine))
+        self._has_features = isinstance(first[0], WithFeatures)
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Outputs:
-        answers, _ = run_stages(self._stages, x)
-        return Outputs(self._decide(answers) if self._decide else None, answers)
+        first = list(self._stages[0](x))
+        features = [first.pop()] if self._has_features else []
+        answers, _ = run_stages([lambda _: tuple(first), *self._stages[1:]], x)
+        return Outputs(self._decide(answers, *features) if self._decide else None, answers)

@@ -13,6 +13,7 @@ from branchify.engines.capture import capture
 from branchify.engines.checking import TOLERANCES, Reference
 from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_graph import to_onnx
+from branchify.engines.served import WithFeatures
 from branchify.engines.staged import ExitStage, stages_of
 
 
@@ -23,10 +24,11 @@ def staged_onnx(
     parts = [_converted(stage, f"stage{position}/") for position, stage in enumerate(stages)]
     for position, part in enumerate(parts[1:], 1):
         _rename_batch(part.graph, f"in_doubt{position}")
+    features = [parts[0].graph.output.pop().name] if isinstance(stages[0][0], WithFeatures) else []
     graph = _nested([part.graph for part in parts])
     if deciding:
         parts.append(_converted(deciding, "decide/"))
-        _continue_with(graph, parts[-1].graph)
+        _continue_with(graph, parts[-1].graph, features)
     _name_the_ends(graph, output_names)
 
     versions = {opset.domain: opset for part in parts for opset in part.opset_import}
@@ -95,8 +97,9 @@ def _nested(stages: Sequence[GraphProto]) -> GraphProto:
     return graph
 
 
-def _continue_with(graph: GraphProto, after: GraphProto) -> None:
-    graph.node.append(helper.make_node("Identity", [graph.output[0].name], [after.input[0].name]))
+def _continue_with(graph: GraphProto, after: GraphProto, features: Sequence[str]) -> None:
+    for name, given in zip([graph.output[0].name, *features], after.input, strict=True):
+        graph.node.append(helper.make_node("Identity", [name], [given.name]))
     graph.node.extend(after.node)
     graph.initializer.extend(after.initializer)
     graph.value_info.extend(after.value_info)

@@ -16,6 +16,7 @@ from branchify.files.own_code import called_by
 from branchify.nn import heads, layers, paper_blocks, plan
 from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
+from branchify.nn.known_features import KnownFeatures
 from branchify.nn.predictor import Predictor
 from branchify.nn.programs import subnet
 from branchify.nn.programs.operations import function_names, functions
@@ -28,6 +29,7 @@ _OURS: dict[str, type] = {
     "branchify.Ensemble": Ensemble,
     "branchify.Stack": Stack,
     "branchify.Predictor": Predictor,
+    "branchify.KnownFeatures": KnownFeatures,
     "branchify.EarlyExit": EarlyExit,
     "branchify.Task": Task,
     "branchify.Subnet": subnet.Subnet,

@@ -41,6 +41,8 @@ def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
         "ece": mean_gap(*binned(decisions["confidence"], decisions["accuracy"])),
         "brier": mean("brier"),
         "accepted": mean("accept"),
+        "unknown": 1 - mean("known") if "known" in decisions else None,
+        "promised_unknown": promised.get("turn_away"),
         "risk": accepted_errors.double().mean().item() if accepts_any else None,
         "risk_interval": share_interval(accepted_errors) if accepts_any else None,
         "promised_risk": promised.get("risk"),
@@ -64,7 +66,8 @@ def _least_coverage(promised: dict[str, Any]) -> float:
 
 
 def _is_calibration_data(novelty: Tensor, promised: dict[str, Any]) -> bool:
-    """Novelty was standardised on that data, so there alone its mean is 0 and its deviation 1."""
+    """There alone the novelty has the recorded mean and deviation, which for older predictors are 0 and 1."""
     deviation, mean = torch.std_mean(novelty.double(), correction=0)
-    is_standard = max(abs(mean.item()), abs(deviation.item() - 1)) < _ROUNDING
-    return is_standard and len(novelty) == promised.get("inputs")
+    own_mean, own_deviation = promised.get("novelty", (0, 1))
+    is_alike = max(abs(mean.item() - own_mean), abs(deviation.item() - own_deviation)) < _ROUNDING
+    return is_alike and len(novelty) == promised.get("inputs")

@@ -75,6 +75,7 @@ def _count_decisions(decision: Decision, labels: Tensor) -> Tally:
         "estimated_confidence": decision.confidence,
         "novelty": decision.novelty,
         "accept": decision.accept,
+        "known": decision.known,
         "covered": decision.label_set.gather(1, labels[:, None])[:, 0],
         "set_size": decision.label_set.sum(1),
     }

@@ -49,6 +49,9 @@ class EarlyExit(Answering):
     def wrapped(self) -> nn.Module:
         return self.model
 
+    def first_pass(self) -> nn.Module:
+        return self.stages()[0]
+
     def built_for(self) -> Task:
         return Task.of_classifier(self.model.num_classes, self.gives_probabilities)
 

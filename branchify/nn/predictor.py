@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.pickling import stored
-from branchify.core.answer import Answer, Answering, Decision, answer_of
-from branchify.core.outputs import as_rows, main_output
+from branchify.core.answer import Answer, Answering, Decision
+from branchify.core.features import answer_with_features
+from branchify.core.outputs import as_rows
 from branchify.core.task import Task
 
 SCORES = ("top probability", "normalised logit")
@@ -22,6 +23,10 @@ class Predictor(Answering):
 
     noun = "a calibrated predictor"
     set_thresholds: Tensor
+    # Predictors from before `known` have none of these, and take every input for known.
+    feature_paths: tuple[str, ...] = ()  # of the classifiers in `model`
+    known_threshold = inf
+    novelty_temperature: float | None = None
 
     def __init__(self, model: nn.Module, outputs: int, gives_probabilities: bool) -> None:
         super().__init__()
@@ -36,11 +41,14 @@ class Predictor(Answering):
         self.novelty_is_energy, self.novelty_mean, self.novelty_std = True, 0.0, 1.0
 
     def forward(self, x: Tensor) -> Decision:
-        return self.decide(self.logits_from(main_output(self.model(x))))
+        decision = self.answer(x, self.built_for()).decision
+        assert decision is not None
+        return decision
 
     def answer(self, x: Tensor, task: Task) -> Answer:
-        answer = answer_of(self.model, x, task)
-        return answer._replace(decision=self.decide(class_logits(as_rows(answer.logits, self.outputs))))
+        answer = answer_with_features(self.model, x, task, self.feature_paths)
+        logits = class_logits(as_rows(answer.logits, self.outputs))
+        return answer._replace(decision=self.decide(logits, answer.features))
 
     def wrapped(self) -> nn.Module:
         return self.model
@@ -48,19 +56,28 @@ class Predictor(Answering):
     def built_for(self) -> Task:
         return Task.of_classifier(self.outputs, self.gives_probabilities)
 
+    @property
+    def reads_features(self) -> bool:
+        return hasattr(self, "known_features")
+
     def logits_from(self, outputs: Tensor) -> Tensor:
         return class_logits(self.built_for().logits(as_rows(outputs.float(), self.outputs)))
 
-    def decide(self, logits: Tensor) -> Decision:
+    def decide(self, logits: Tensor, features: Tensor | None) -> Decision:
         score = ranking_score(logits / self.score_temperature, self.score)
-        novelty = unfamiliarity(logits, self.temperature, self.novelty_is_energy)
+        novelty = unfamiliarity(logits, self.novelty_temperature or self.temperature, self.novelty_is_energy)
+        if self.reads_features:
+            novelty = self.get_submodule("known_features")(features, novelty)
+        novelty = (novelty - self.novelty_mean) / self.novelty_std
+        known = novelty <= self.known_threshold
         return Decision(
             label=logits.argmax(1),
             probs=(logits / self.temperature).softmax(1),
             confidence=torch.sigmoid(self.confidence_slope * score + self.confidence_offset),
-            accept=score >= self.accept_threshold,
+            accept=known & (score >= self.accept_threshold),
             label_set=logits.log_softmax(1) >= self.set_thresholds,
-            novelty=(novelty - self.novelty_mean) / self.novelty_std,
+            novelty=novelty,
+            known=known,
         )
 
 

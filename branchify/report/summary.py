@@ -1,5 +1,7 @@
 """An evaluation as text for the terminal."""
 
+from collections.abc import Iterator
+
 from branchify.metrics.evaluation import Evaluation
 from branchify.report import tables
 
@@ -18,3 +20,26 @@ def summary_of(evaluation: Evaluation) -> str:
     if comparison := tables.comparison(document):
         parts.append(str(comparison))
     return "\n\n".join(parts)
+
+
+def promises_in_words(calibration: tables.Document) -> str:
+    """Of a predictor's record."""
+    return "\n".join([*promises(calibration), "", str(tables.accepted_by_risk(calibration))])
+
+
+def promises(calibration: tables.Document) -> Iterator[str]:
+    if risk := calibration["risk"]:
+        yield (
+            f"It accepts {calibration['accepted']:.0%} of its calibration images. With 95% confidence, "
+            f"at most {100 * risk:g}% of what it accepts is wrong."
+        )
+    if share := calibration["turn_away"]:
+        yield f"It turns away images of other things as unknown, and with them {share:.1%} of known ones."
+    else:
+        yield "It turns no image away as unknown. That takes a turn_away above 0, and more images than these."
+    if coverage := calibration["coverage"]:
+        yield (
+            f"Its sets have {calibration['set_size']:.1f} classes on average, and hold the true one for "
+            f"{100 * coverage:g}% of images{' in each class' * calibration['per_class']}."
+        )
+    yield "The promises are for new images from the same source."

@@ -75,6 +75,8 @@ def promises(columns: Columns) -> Table | None:
         ("Errors among the accepted", "risk", percent),
         ("  95% interval", "risk_interval", _range),
         ("  promised at most", "promised_risk", percent),
+        ("Turned away as unknown", "unknown", percent),
+        ("  expected of known images", "promised_unknown", percent),
         ("Sets that hold the true class", "coverage", percent),
         ("  95% interval", "coverage_interval", _range),
         ("  promised at least", "promised_coverage", percent),
@@ -95,6 +97,13 @@ def _on_promises(model: str, own: Document) -> Iterator[str]:
         yield f"{model} clearly misses its promised coverage here."
 
 
+def accepted_by_risk(calibration: Document) -> Table:
+    """Of a predictor's record."""
+    rows = calibration["accepted_by_risk"]
+    risks, shares = [f"{100 * row['risk']:g}%" for row in rows], [f"{row['accepted']:.0%}" for row in rows]
+    return Table(["At a risk of", *risks], [["It would accept", *shares]])
+
+
 def novelty(columns: Columns) -> Table | None:
     results = {title: each["novelty"] for title, each in columns.items() if "novelty" in each}
     if not results:
@@ -104,6 +113,7 @@ def novelty(columns: Columns) -> Table | None:
         results,
         ("AUROC", "auroc", number),
         ("Known images flagged at 95% recall", "fpr_at_95_recall", percent),
+        ("Novel images turned away as unknown", "unknown", percent),
         ("Novel images accepted", "accepted", percent),
         ("Score", "score", str),
     )

@@ -33,6 +33,7 @@ def calibrate_saved(
     risk: float,
     coverage: float,
     per_class: bool,
+    turn_away: float,
     split: str | None,
     labels: LabelOptions,
     preprocessing: StatedPreprocessing,
@@ -59,7 +60,7 @@ def calibrate_saved(
     _warn_of_absent_classes(samples, classes)
     model.info.with_changes(class_names=classes).attach_to(model.network)
     batches = model.batches(samples, classes, batch_size)
-    predictor = calibrate(model.network, batches, risk, coverage, per_class=per_class)
+    predictor = calibrate(model.network, batches, risk, coverage, per_class=per_class, turn_away=turn_away)
     (write_atomically if notes else write_result)(out, to_bytes(predictor, notes=notes))
     document = {"model": str(file), "out": str(out), "split": held_out.split, "left_out": held_out.left_out}
     return document | (ModelInfo.of(predictor).calibration or {})

@@ -10,7 +10,7 @@ from torch import nn
 
 from branchify import BranchifyError, calibrate
 from branchify.core.info import ModelInfo
-from branchify.decide.risk import fit_acceptance
+from branchify.decide.acceptance import Evidence
 from tests.support import SMALL, Apply, same_weights
 
 CLASSES = 6
@@ -53,7 +53,7 @@ def test_the_risk_holds_where_every_threshold_just_misses_it():
     for _ in range(draws):
         logits = torch.randn(800, 3)
         labels = (logits.argmax(1) + (torch.rand(800) < 0.11)) % 3
-        broken += fit_acceptance(logits, labels, 0.1).threshold < torch.inf
+        broken += Evidence(logits, labels, None).acceptance(0.1, 0.05).accept_threshold < torch.inf
     assert broken <= 0.05 * draws
 
 
@@ -107,7 +107,10 @@ def test_probabilities_and_confidence_are_the_true_ones(population):
     assert predictor.temperature == pytest.approx(2.5, rel=0.05)
     assert (decision.probs - truth).abs().max() < 0.03
     assert (decision.confidence - truth.amax(1)).abs().mean() < 0.015
-    assert decision.confidence[decision.accept].min() >= decision.confidence[~decision.accept].max()
+    assert (
+        decision.confidence[decision.accept].min()
+        >= decision.confidence[decision.known & ~decision.accept].max()
+    )
     assert decision.label.equal(population.argmax(1))
 
 
@@ -117,7 +120,7 @@ def test_calibrating_some_rows_at_a_time_changes_no_decision(population, monkeyp
     whole = calibrate(OVERCONFIDENT, data, risk=0.1, per_class=per_class)
     monkeypatch.setattr("branchify._utils.rows._VALUES_AT_A_TIME", 70 * CLASSES)  # the last part is short
     in_parts = calibrate(OVERCONFIDENT, data, risk=0.1, per_class=per_class)
-    assert ModelInfo.of(in_parts).calibration == pytest.approx(ModelInfo.of(whole).calibration)
+    assert ModelInfo.of(in_parts).calibration == ModelInfo.of(whole).calibration
     torch.testing.assert_close(in_parts(population), whole(population))
 
 

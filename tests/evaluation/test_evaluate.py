@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,12 +160,14 @@ def test_an_onnx_file_scores_as_its_model_does(model_file, photos):
     assert outcomes == {"no clear difference"}
 
 
-def test_a_temperature_alone_does_not_make_a_model_better(command, model_file, photos):
-    line = "evaluate", model_file("calibrated.onnx"), "--data", photos, "--against"
-    compared = json.loads(command(*line, model_file("plain.safetensors"), "--json")[1])["comparison"]
-    assert list(compared["scores"]) == ["accuracy"]
+def test_a_temperature_alone_does_not_make_a_model_better(command):
+    """The release's calibrated ONNX files hold no logits, only probabilities after scaling."""
+    stored = Path(__file__).parents[1] / "release" / "format2"
+    line = "evaluate", stored / "predictor.onnx", "--data", stored / "data", "--split", "val", "--against"
+    compared = json.loads(command(*line, stored / "predictor.safetensors", "--json")[1])["comparison"]
+    assert list(compared["scores"]) == ["accuracy", "calibrated_nll", "calibrated_brier"]
     assert (
-        "This model alone is scored after temperature" in command(*line, model_file("plain.safetensors"))[1]
+        "This model alone is scored after temperature" in command(*line, stored / "predictor.safetensors")[1]
     )
 
 

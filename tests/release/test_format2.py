@@ -23,7 +23,9 @@ OF_THE_RUN = [f"finished/{name}" for name in ("model", "best", "checkpoint", "pr
 
 def assert_answers_as(name, model, atol=1e-5):
     output = model.eval()(IMAGES)
-    for field, found in (output._asdict() if isinstance(output, tuple) else {"output": output}).items():
+    fields = output._asdict() if isinstance(output, tuple) else {"output": output}
+    assert fields.pop("known", torch.tensor(True)).all()  # which the release did not have
+    for field, found in fields.items():
         torch.testing.assert_close(found, EXPECTED[f"{name}:{field}"], atol=atol, rtol=1e-4)
 
 

@@ -1,9 +1,9 @@
 import pytest
-from tests.release.write_format1 import FIXTURES, SIZE, sources
 from torch import nn
 
 import branchify
 from benchmarks.catalogue import build_weightless
+from tests.release.write_format1 import FIXTURES, SIZE, sources
 
 
 def test_every_group_is_whole_blocks_of_sixteen_channels():

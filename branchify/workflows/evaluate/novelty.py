@@ -32,14 +32,14 @@ class NoveltyTest:
         self._known.append(self._novelty(answer))
 
     def scores(self) -> dict[str, Any]:
-        novelties, accepted = [], []
+        novelties, decisions = [], []
         for batch in ImageReader(self.model.preprocessing).batches(self.novel, self.batch_size):
             if error := next((image.error for image in batch if image.error), None):
                 raise BranchifyError(error)
             inputs = self.model.inputs(torch.stack([i.pixels for i in batch if i.pixels is not None]))
             answer = answer_to(self.model.network, inputs, self.model.task)
             novelties.append(self._novelty(answer))
-            accepted += answer.decision.accept.tolist() if answer.decision else []
+            decisions += [(answer.decision.accept, ~answer.decision.known)] if answer.decision else []
         known, novel = torch.cat(self._known), torch.cat(novelties)
         scores = {
             "images": len(novel),
@@ -48,7 +48,8 @@ class NoveltyTest:
             "fpr_at_95_recall": metrics.fpr_at_recall(known, novel, RECALL),
             "roc": _roc(known, novel),
         }
-        return scores | ({"accepted": sum(accepted) / len(accepted)} if accepted else {})
+        shares = (int(torch.cat(flags).sum()) / len(novel) for flags in zip(*decisions, strict=True))
+        return scores | dict(zip(("accepted", "unknown"), shares, strict=False))
 
     def _novelty(self, answer: Answer) -> Tensor:
         if answer.decision is not None:

@@ -80,6 +80,7 @@ class _Decisions(_Ranking):
             accept=decision.accept.tolist(),
             label_set=self.chosen(decision.probs, decision.label_set),
             novelty=decision.novelty.tolist(),
+            known=decision.known.tolist(),
             top=self.top(decision.probs),
         )
 

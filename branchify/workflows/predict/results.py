@@ -31,6 +31,7 @@ class Prediction:
     failure: float | None = None
     uncertainty: NDArray[np.float32] | None = None
     error: str | None = None
+    known: bool | None = None  # from a calibrated model: False for an image unlike the validation data
 
 
 @dataclass
@@ -40,10 +41,14 @@ class Summary:
     file: Path | None = None
     images: int = 0
     errors: int = 0  # images without a prediction
-    accepted: int | None = None  # if the model is calibrated
+    # If the model is calibrated.
+    accepted: int | None = None
+    unknown: int | None = None
 
     def count(self, prediction: Prediction) -> None:
         self.images += 1
         self.errors += prediction.error is not None
         if prediction.accept is not None:
             self.accepted = (self.accepted or 0) + prediction.accept
+        if prediction.known is not None:
+            self.unknown = (self.unknown or 0) + (not prediction.known)
