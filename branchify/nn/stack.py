@@ -1,6 +1,7 @@
 """The module that `stacking.stack` returns."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from branchify.core.info import ModelInfo
 from branchify.core.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.core.task import Task, TaskKind
 from branchify.core.task_finding import recorded_task, task_of
+from branchify.errors import BranchifyError
+from branchify.nn.made_up_inputs import made_up_inputs
 
 
 @stored
@@ -24,13 +27,15 @@ class Stack(Answering):
     kind: TaskKind | None = "multiclass"  # None if it was never settled
     members_give_probabilities = False
 
-    def __init__(self, members: Iterable[nn.Module], weights: Tensor) -> None:
+    def __init__(self, members: Iterable[nn.Module], weights: Tensor, task: Task | None = None) -> None:
+        """`task` is the members'. By default it is what the first records, or shows when it runs."""
         super().__init__()
         self.members = nn.ModuleList(members)
         self.register_buffer("weights", weights)
         self.kind = None
-        if self.members and (task := recorded_task(self.members[0])):
-            self.settle(task)
+        if (first := next(iter(self.members), None)) is not None:
+            with suppress(BranchifyError):  # it is then found on each call
+                self.settle(task or recorded_task(first) or task_of(first, made_up_inputs(first)))
 
     def settle(self, task: Task) -> None:
         """Say what the members' outputs mean. The stack's own are logits, whatever the members end in."""

@@ -120,10 +120,8 @@ def build_stack(checkpoints: Checkpoints, shares: Shares, task: Task | None) -> 
     info = checkpoints.agreed(files)
     # One record serves the whole stack, whose file would otherwise hold a copy for each member.
     members = (without_history(ModelInfo.of(each)).attach_to(each) for each in map(checkpoints.load, files))
-    result = info.attach_to(Stack(members, weights).eval())
-    if task := task or info.task:
-        result.settle(task)
-    return result
+    result = Stack(members, weights, task or info.task).eval()
+    return info.with_changes(task=ModelInfo.of(result).task).attach_to(result)
 
 
 def build_average(

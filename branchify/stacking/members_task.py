@@ -1,23 +1,20 @@
 """What the checkpoints' outputs mean, also where there are no inputs to run them on."""
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from branchify._utils.introspect import private_copy
-from branchify.core.info import ModelInfo, input_size_of
+from branchify.core.info import ModelInfo
 from branchify.core.running import answer_to
 from branchify.core.task import Task, TaskKind
 from branchify.core.task_finding import recorded_task, task_of
 from branchify.errors import BranchifyError
+from branchify.nn.made_up_inputs import made_up_inputs
 from branchify.stacking.agreement import agreed_info
 from branchify.stacking.checkpoints import Checkpoints
-
-_LONGEST_SIDE_TRIED = 320
 
 
 def members_task(
@@ -37,14 +34,16 @@ def members_task(
             reader.wake_lazy_layers(inputs)
         member = info.with_changes(task=checkpoints.info_of(file).task).attach_to(checkpoints.load(file))
         if len(examples) > 1:
-            inputs = _made_up(member) if inputs is None else inputs
+            inputs = made_up_inputs(member) if inputs is None else inputs
             shapes[answer_to(member, inputs[:2]).logits.shape] = str(file)
         if recorded_task(member):
             task = task_of(member, torch.empty(0), stated)
         elif stated == "regression":
             task = Task(stated)
         else:
-            task = task_of(member, _made_up(member) if inputs is None else inputs, stated, assumed=assumed)
+            task = task_of(
+                member, made_up_inputs(member) if inputs is None else inputs, stated, assumed=assumed
+            )
         tasks[str(file)] = ModelInfo(task=task)
     if len(shapes) > 1:
         raise BranchifyError(
@@ -52,29 +51,3 @@ def members_task(
         )
     agreed_info(tasks)
     return task if ignore_index is None else replace(task, ignore_index=ignore_index)
-
-
-def _made_up(model: nn.Module) -> Tensor:
-    for size in _likely_input_sizes(model):
-        with suppress(Exception):  # a guess, on which the user's code may raise anything
-            answer_to(model, inputs := torch.zeros(2, *size))
-            return inputs
-    raise BranchifyError(
-        "The model records no task or input size, so it cannot be run to see whether it ends in a softmax. "
-        "Give a batch of its inputs as example=, or in the command its input_size."
-    )
-
-
-def _likely_input_sizes(model: nn.Module) -> Iterator[tuple[int, ...]]:
-    first = next((p for p in model.parameters() if p.ndim > 1), None)
-    if first is not None and first.ndim == 2:
-        yield (first.shape[1],)
-    channels, *sides = input_size_of(model)
-    yield channels, *(32 for _ in sides)  # quick, and what most networks take
-    yield channels, *sides
-    # A network that flattens its maps takes one size. Without weights, each try costs next to nothing.
-    empty = private_copy(model, "meta")
-    for side in range(1, _LONGEST_SIDE_TRIED):
-        with suppress(Exception):
-            empty(torch.empty(2, *(size := (channels, *(side for _ in sides))), device="meta"))
-            yield size

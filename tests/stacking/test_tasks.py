@@ -74,9 +74,12 @@ def test_a_network_whose_inputs_cannot_be_made_up_needs_an_example(tmp_path):
     torch.testing.assert_close(stack(x).exp(), weighted([model(x) for model in models]))
 
 
-def test_a_stack_without_a_task_is_right_and_is_not_changed_by_a_call():
+def test_a_stack_finds_its_task_when_it_is_made_and_no_call_changes_it():
     models, x = [net().append(nn.Sigmoid()) for _ in range(2)], torch.randn(5, 4)
     stack = branchify.Stack(models, torch.tensor(WEIGHTS)).eval()
+    exported = torch.export.export(stack, (x,)).module()
+    torch.testing.assert_close(exported(x).sigmoid(), weighted([model(x) for model in models]))
+    stack.kind, stack.members_give_probabilities = None, False  # as a release could store it
     before = dict(vars(stack))
     torch.testing.assert_close(stack(x).sigmoid(), weighted([model(x) for model in models]))
     assert vars(stack) == before and stack.kind is None

@@ -98,5 +98,9 @@ def distilled(
         learned_from=SeenImages.of(digests_of(samples)),
         chosen_by=trials.chosen_by,
     )
-    student = info.with_changes(task=trials.task).having_seen(lessons).attach_to(students[kept])
+    student = (
+        info.with_changes(task=trials.task)
+        .having_seen(lessons, ModelInfo.of(students[kept]))
+        .attach_to(students[kept])
+    )
     return student, rows[kept], student is not start
