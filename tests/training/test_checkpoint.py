@@ -75,6 +75,21 @@ def test_with_enough_images_the_branches_are_fitted_and_predict_as_the_checkpoin
     assert fitted < inherited / 10
 
 
+def test_a_trained_module_is_kept_without_being_told(data, tmp_path):
+    trained, labels = tiny_net(), torch.arange(3).repeat_interleave(4)
+    images = inputs(data, [f"train/{name}/{index}.png" for name in COLOURS for index in range(4)], **HALVES)
+    optimizer = torch.optim.Adam(trained.parameters(), 0.01)
+    for _ in range(40):
+        nn.functional.cross_entropy(trained(images), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_scored_as(
+        train(data, tmp_path / "plain", trained, epochs=0, n=1, **HALVES), trained, data, **HALVES
+    )
+    branched = train(data, tmp_path / "branched", trained, epochs=0, n=2, compare=True, **HALVES)
+    assert branched.evaluation.scores()["accuracy"] == branched.plain_evaluation.scores()["accuracy"] == 1
+
+
 def test_the_averaged_or_the_raw_weights_can_be_chosen(data, tmp_path):
     raw, averaged = tiny_net(), tiny_net()
     torch.save(

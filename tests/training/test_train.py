@@ -96,17 +96,10 @@ def test_a_trunk_rate_of_zero_keeps_the_trunk(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "split", "alpha"),
-    [
-        ({}, "layer4", 0),
-        ({"init": "fresh", "alpha_ramp": 0.5}, "layer3", 1),
-        ({"split": "layer2", "teacher": tiny_net()}, "layer2", 1),
-    ],
+    ("options", "alpha"), [({}, 0), ({"alpha_ramp": 0.5}, 1), ({"teacher": tiny_net()}, 1)]
 )
-def test_fine_tuning_branches_the_last_stage_and_distils_only_if_asked(data, tmp_path, options, split, alpha):
-    source = timm.create_model("resnet10t", num_classes=3, channels=(24, 48, 96, 192))
-    result = train(data, tmp_path, source, pretrained=True, epochs=1, input_size=(3, 16, 16), **options)
-    assert result.model.plan.split == split
+def test_fine_tuning_distils_only_if_asked(data, tmp_path, options, alpha):
+    train(data, tmp_path, tiny_net(), pretrained=True, epochs=0, n=1, **options)
     assert json.loads((tmp_path / "run.json").read_text())["alpha"] == alpha
 
 

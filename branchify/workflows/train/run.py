@@ -88,7 +88,8 @@ def _make_jobs(
         # One plain branch is the source with every benefit that the ensemble has, such as rescaled weights.
         init = "inherit" if setup.start.is_trained and branching.init == "fresh" else branching.init
         plain = replace(branching, groups=(1,), init=init, head="mean")
-        jobs.append(TrainingJob(plain, network(folder.plain, plain)))
+        split = jobs[0].network.plan.split if init == "fit" else plain.split  # the one that the fit chose
+        jobs.append(TrainingJob(plain, network(folder.plain, replace(plain, split=split))))
     return jobs
 
 

@@ -1,13 +1,11 @@
 """From the start to the networks that a run trains, with all that they record."""
 
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from branchify._utils.checks import InputSize
 from branchify._utils.introspect import private_copy
 from branchify.core.classifier import classifier_layers
 from branchify.core.info import ModelInfo
@@ -19,12 +17,14 @@ from branchify.files.saving import to_bytes
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import AttentionHead, LinearHead
 from branchify.rewrite.options import check_options
+from branchify.rewrite.pipeline import rewrite
 from branchify.workflows.train.options import Branching, TrainingOptions
 from branchify.workflows.train.setup.classes import fit_to_labels
 from branchify.workflows.train.setup.prepare import Settings, Setup
-from branchify.workflows.transform import transform
 
-_FEWEST_TO_FIT, _FITTED_IMAGES = 100, 1024
+_TOLERANCE = 0.02
+_FEWEST_TO_FIT = 100  # images. With fewer, the fit generates its inputs
+_FITTED_IMAGES = 1024
 _PROBED_IMAGES, _PROBED_FOR_A_CLASS = 2048, 10
 
 
@@ -38,22 +38,7 @@ def choose_branching(options: TrainingOptions, setup: Setup, earlier: Settings) 
         return replace(
             chosen, split=given.split or earlier.get("split"), init=given.init or earlier.get("init")
         )
-    only_scores = chosen.groups == (1,) and not setup.recipe.epochs
-    can_fit = not only_scores and len(setup.train) >= _FEWEST_TO_FIT
-    init = given.init or ("fresh" if not start.is_trained else "fit" if can_fit else "inherit")
-    if given.split is None and init != "fresh" and not setup.dataset.has_masks:
-        chosen = replace(chosen, split=last_stage(start.model, chosen.groups, setup.preprocessing.input_size))
-    return replace(chosen, init=init)
-
-
-def last_stage(model: nn.Module, groups: tuple[int, ...] | None, size: InputSize) -> str | None:
-    """Where trained branches start, so that most trained layers stay whole. None if they do not fit."""
-    planned = partial(transform, private_copy(model, "meta"), input_size=size, seed=0)
-    try:
-        stages = [stage.name for stage in planned(n=1).plan.stages if stage.name != "classifier"]
-        return planned(groups=groups, split=stages[-1]).plan.split
-    except BranchifyError:
-        return None
+    return replace(chosen, init=given.init or ("fit" if start.is_trained else "fresh"))
 
 
 def _branching_of(ensemble: Ensemble, options: TrainingOptions) -> Branching:
@@ -91,16 +76,23 @@ def make_network(model: nn.Module, branching: Branching, setup: Setup, seed: int
     """On the CPU, from what `fitted_start` gave."""
     size = setup.preprocessing.input_size
     if not isinstance(model, Ensemble):
-        arguments: dict[str, Any] = asdict(branching) | {"input_size": size, "seed": seed}
-        if branching.init == "fit":
-            arguments["data"] = setup.unaugmented(_FITTED_IMAGES)
-        model = transform(model, **arguments)
+        model = _branched(model, branching, setup, seed)
     network = private_copy(model, "cpu")
     if setup.target_scale and (not setup.start.is_trained or branching.init == "fresh"):
         setup.target_scale.fold_into(classifier_layers(network, size))
     described(network, setup)
     to_bytes(network)  # a model that cannot be saved is refused now, not after an epoch
     return network
+
+
+def _branched(model: nn.Module, branching: Branching, setup: Setup, seed: int) -> Ensemble:
+    """As `transform`, but where the branches follow the start from no split, training will make up for it."""
+    size, has_enough = setup.preprocessing.input_size, len(setup.train) >= _FEWEST_TO_FIT
+    options = check_options(**asdict(branching), input_size=size, tolerance=_TOLERANCE, seed=seed)
+    if options.init == "fit" and options.is_source and not (has_enough and setup.recipe.epochs):
+        options = replace(options, init="inherit")  # which is the start itself
+    data = setup.unaugmented(_FITTED_IMAGES) if options.init == "fit" and has_enough else None
+    return rewrite(model, replace(options, must_follow=False), data)
 
 
 def described(network: Ensemble, setup: Setup) -> Ensemble:

@@ -18,6 +18,8 @@ from branchify.files.run_files import SNAPSHOTS, RunFiles
 from branchify.files.saving import load
 from branchify.files.tensor_files import metadata_of
 from branchify.nn.ensemble import Ensemble
+from branchify.rewrite.analyse.learning import looks_trained
+from branchify.stacking.agreement import filled
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.workflows.checkpoint_models import model_for_checkpoint
 from branchify.workflows.train.options import StartOptions
@@ -74,10 +76,12 @@ def _start_with(given: nn.Module, is_said_trained: bool, own_layers: nn.Module, 
     model = private_copy(_trainable(given), "cpu").float()
     # What is wrapped round a network may know its classes and images, but its thresholds are left behind.
     inner = ModelInfo.of(model)
-    known = ModelInfo.from_dict(ModelInfo.of(given).to_dict() | inner.to_dict())
-    info = known.with_changes(calibration=None, chosen_by=inner.chosen_by, task=None)
+    info = filled(inner, ModelInfo.of(given)).with_changes(
+        calibration=None, chosen_by=inner.chosen_by, task=None
+    )
     is_of_a_run = info.learned_from is not None or (isinstance(model, Ensemble) and bool(info.preprocessing))
-    return Start(info.attach_to(model), is_said_trained or is_of_a_run, info, own_layers, file)
+    is_trained = is_said_trained or is_of_a_run or looks_trained(model)
+    return Start(info.attach_to(model), is_trained, info, own_layers, file)
 
 
 def _trainable(given: object) -> nn.Module:
