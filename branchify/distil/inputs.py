@@ -44,7 +44,7 @@ class UnlabelledInputs:
         self.digests += digests
 
     def _blended(self, inputs: Tensor) -> Tensor:
-        """Teachers agree on what they were trained on. Between two such inputs, their mix has more to teach."""
+        """Teachers agree on what they were trained on. A blend of two such inputs has more to teach."""
         if not inputs.is_floating_point():
             return inputs
         shares = torch.rand(len(inputs), generator=self.generator).to(inputs) / 2
