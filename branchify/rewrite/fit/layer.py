@@ -90,11 +90,16 @@ class LayerFit:
         self.joint = self._joint(index) if len(self.copies) == len(branches) > 1 else None
 
     def _is_exact(self, copy: BranchLayer, index: int) -> bool:
-        """A dense layer that reads the trunk has the source's values already."""
-        if not self.source.is_only_use(index) or find_shortcut(self.source, index):
-            return False
-        goal = copy.target(self.source.batches[0][index], 0, None)
-        return bool((copy.view.layer(copy.inputs(index, 0)) - goal).norm() < 1e-5 * goal.norm())
+        """A dense layer that reads the trunk has the source's values already, and so may its shortcut."""
+        shortcut = find_shortcut(self.source, index)
+        target = copy.target(self._goal(index, 0, shortcut), 0, shortcut)
+        error = (copy.view.layer(copy.inputs(index, 0)) - target).norm()
+        return self.source.is_only_use(index) and bool(error < 1e-4 * target.norm())
+
+    def _goal(self, index: int, batch: int, shortcut: tuple[Shortcut, float] | None) -> Tensor:
+        values = self.source.batches[batch]
+        goal: Tensor = values[index]
+        return goal + shortcut[0].as_output(self.source, values, goal, shortcut[1]) if shortcut else goal
 
     def _joint(self, index: int) -> JointRegression | None:
         """Errors can cancel where every branch has the same outputs."""
@@ -117,10 +122,8 @@ class LayerFit:
         source, shortcut = self.source, find_shortcut(self.source, index)
         rows = max(_ROWS_A_FEATURE * max(copy.prior.shape[1] for copy in self.copies), _LEAST_ROWS)
         positions_an_input = ceil(rows / sum(len(values[index]) for values in source.batches))
-        for batch, values in enumerate(source.batches):
-            goal = values[index]
-            if shortcut:
-                goal = goal + shortcut[0].as_output(source, values, goal, shortcut[1])
+        for batch in range(len(source.batches)):
+            goal = self._goal(index, batch, shortcut)
             count = self.copies[0].view.by_position(goal).shape[1]
             positions = torch.randperm(count, device="cpu")[:positions_an_input].to(goal.device)
             features, targets = [], []
