@@ -20,6 +20,7 @@ from tempfile import TemporaryDirectory
 import timm
 import torch
 import typer
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -27,7 +28,6 @@ from torchvision.datasets import ImageFolder
 
 import branchify
 from benchmarks import record
-from benchmarks.pretrained import with_fitted_classifier
 from branchify.engines.stopwatch import Stopwatch
 
 RESULTS = record.RESULTS / "fit.json"
@@ -51,16 +51,10 @@ class Case:
     split: str | None = None
 
 
-def _cases_on_imagenet(model: str) -> list[Case]:
-    from_layer4 = [Case(model, split="layer4")] * (model in (RESNET_18, RESNET_50))
-    return [Case(model), Case(model, images=0), *from_layer4]
-
-
 CASES = [
-    *chain.from_iterable(map(_cases_on_imagenet, LAST_BLOCKS)),
-    Case(RESNET_18, "clothing"),
-    Case(RESNET_18, "trashnet"),
-    Case(CONVNEXT, "clothing"),
+    *(Case(model, images=images) for model in LAST_BLOCKS for images in (IMAGES, 0)),
+    *(Case(RESNET_18, task) for task in ("clothing", "trashnet")),
+    *(Case(model, split="layer4") for model in (RESNET_18, RESNET_50)),
 ]
 MANY_IMAGES = Case(RESNET_18, images=10 * IMAGES)  # for its time and memory alone
 
@@ -83,10 +77,20 @@ def images_of(folder: Path, task: str, name: str) -> tuple[Dataset, Dataset]:
     return Subset(pool, order[:IMAGES]), Subset(pool, order[IMAGES:])
 
 
+@torch.no_grad()
 def trained(name: str, task: str, train: Dataset) -> nn.Module:
+    """For another task than its own, the classifier is a logistic regression on the pooled features."""
+    model = timm.create_model(name, pretrained=True).eval()
     if task == "imagenet":
-        return timm.create_model(name, pretrained=True).eval()
-    return with_fitted_classifier(name, *next(iter(DataLoader(train, len(train)))))
+        return model
+    model.reset_classifier(0)
+    features, labels = map(torch.cat, zip(*((model(x), y) for x, y in DataLoader(train, BATCH)), strict=True))
+    spread = features.var(0).mean().sqrt()
+    probe = LogisticRegression(C=0.02, max_iter=300).fit(features / spread, labels)
+    model.reset_classifier(len(probe.classes_))
+    weights = {"weight": torch.tensor(probe.coef_) / spread, "bias": torch.tensor(probe.intercept_)}
+    model.get_classifier().load_state_dict(weights)
+    return model
 
 
 def peak_bytes() -> int:
@@ -149,7 +153,7 @@ def without_last_block(source: nn.Module, name: str) -> nn.Module:
 
 @torch.no_grad()
 def logits_of(source: nn.Module, ensembles: list[branchify.Ensemble], test: Dataset) -> Iterator[Tensor]:
-    """The source's, and then each ensemble's members. They all have its trunk, so that runs once."""
+    """The labels, the source's, and each ensemble's members. All have its trunk, so that runs once."""
     reached: dict[str, object] = {}
 
     def keep(split: str, _: nn.Module, args: tuple[object, ...]) -> None:
@@ -158,13 +162,13 @@ def logits_of(source: nn.Module, ensembles: list[branchify.Ensemble], test: Data
     splits = {ensemble.plan.split for ensemble in ensembles}
     hooks = [source.get_submodule(split).register_forward_pre_hook(partial(keep, split)) for split in splits]
     batches = []
-    for images, _ in DataLoader(test, BATCH):
-        own = source(images)
+    for images, labels in DataLoader(test, BATCH):
+        own = source(images.contiguous(memory_format=torch.channels_last))
         members = [torch.stack([b(reached[one.plan.split]) for b in one.branches]) for one in ensembles]
         if not batches:
             for ensemble, outputs in zip(ensembles, members, strict=True):
                 torch.testing.assert_close(ensemble(images[:2]), outputs[:, :2].mean(0), atol=1e-3, rtol=1e-3)
-        batches.append([own[None], *members])
+        batches.append([labels[None], own[None], *members])
     for hook in hooks:
         hook.remove()
     return (torch.cat(parts, 1) for parts in zip(*batches, strict=True))
@@ -188,7 +192,9 @@ def scores(members: Tensor, theirs: Tensor, labels: Tensor) -> record.Row:
 
 
 def in_own_process(case: Case, folder: Path, work: Path) -> record.Row:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    context = get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.fit", "branchify.workflows.transform"])
+    with ProcessPoolExecutor(1, context) as pool:
         return asdict(case) | pool.submit(fit, case, folder, work / "source", work / "result").result()
 
 
@@ -214,17 +220,19 @@ def measure(cases: list[Case], folder: Path, work: Path) -> list[record.Row]:
         for control, (model, split) in controls.items():
             rows.append({"model": name, "task": task, "control": control})
             ensembles.append(branchify.transform(model, n=1, split=split, init="inherit"))
-    labels = torch.cat([labels for _, labels in DataLoader(test, BATCH)])
-    (theirs,), *members = logits_of(source, ensembles, test)
+    (labels,), (theirs,), *members = logits_of(source, ensembles, test)
     return [row | scores(ours, theirs, labels) for row, ours in zip(rows, members, strict=True)]
 
 
-def main(folder: Path, file: Path = RESULTS) -> None:
-    """FOLDER holds class folders in imagenet/{train,val}, clothing/{train,validation,test} and trashnet."""
+def main(folder: Path, file: Path = RESULTS, only: str = "") -> None:
+    """FOLDER holds class folders in imagenet/{train,val}, clothing/{train,validation,test} and trashnet.
+
+    With --only, just the cases whose description has that text, such as "resnet50" or "layer4".
+    """
     rows = record.read(file) if file.exists() else []
     by_source = [list(cases) for _, cases in groupby(CASES, lambda case: (case.model, case.task))]
     for cases in [*by_source, [MANY_IMAGES]]:
-        if missing := [case for case in cases if not record.find(rows, asdict(case))]:
+        if missing := [case for case in cases if only in str(case) and not record.find(rows, asdict(case))]:
             about = record.environment("onnxruntime")
             with TemporaryDirectory() as work:
                 rows += [

@@ -85,8 +85,9 @@ class TrainingLoop:
 
 @contextmanager
 def progress_bar(title: str, steps: int, done: int = 0, shown: bool = True) -> Iterator[Callable[[], None]]:
-    """On stderr, if that is a terminal. Gives the function that counts a step."""
+    """On stderr, if that is a terminal or a notebook. Gives the function that counts a step."""
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not (shown and console.is_terminal)) as bar:
+    is_watched = console.is_terminal or console.is_jupyter
+    with Progress(console=console, transient=True, disable=not (shown and is_watched)) as bar:
         task = bar.add_task(title, total=steps, completed=done)
         yield lambda: bar.advance(task)

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import nn
 
 from branchify._utils.checks import InputSize, check_input_size, check_tolerance
-from branchify._utils.introspect import first_weight, unwrap
+from branchify._utils.introspect import convs_of, first_weight, unwrap
+from branchify.core.answer import Answering, wrong_kind
 from branchify.core.info import ModelInfo, input_size_of
 from branchify.cost.count import Count, count
-from branchify.cost.report import CostPair, Report, Row
+from branchify.cost.figures import CostPair, Row
+from branchify.cost.report import Report
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.plan import Cost, Plan
 
@@ -29,15 +31,22 @@ def audit(
         tolerance: The relative gap allowed in parameters and in MACs.
     """
     model, ensemble, tolerance = unwrap(model), unwrap(ensemble), check_tolerance(tolerance)
-    plans = [module.plan for module in ensemble.modules() if isinstance(module, Ensemble)]
-    recorded = (
-        plans[0].input_size
-        if plans
-        else input_size_of(ensemble if ModelInfo.of(ensemble).preprocessing else model)
-    )
-    size = recorded if input_size is None else check_input_size(input_size)
+    for module in (model, ensemble):
+        if isinstance(module, Answering) and not convs_of(module):
+            raise wrong_kind(module, "audit", "Audit the model that it was made from.")
+    size = _recorded_size(model, ensemble) if input_size is None else check_input_size(input_size)
     source = count(model, size, "source")
     return _report(source, first_weight(model).element_size(), ensemble, size, tolerance)
+
+
+def _recorded_size(model: nn.Module, ensemble: nn.Module) -> InputSize:
+    plans = [module.plan for module in ensemble.modules() if isinstance(module, Ensemble)]
+    info = ModelInfo.of(ensemble)
+    return (
+        plans[0].input_size
+        if plans
+        else input_size_of(ensemble if info.preprocessing or info.input_size else model)
+    )
 
 
 def audit_against_plan(ensemble: Ensemble, tolerance: float) -> Report:

@@ -1,14 +1,11 @@
 """A report as a table for the terminal, as plain text and as Markdown."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -16,10 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from branchify._utils.introspect import format_size
+from branchify.cost.figures import Figures, Row
 from branchify.nn.plan import Cost, describe_deviations, describe_groups, describe_widths
-
-if TYPE_CHECKING:
-    from branchify.cost.report import Report, Row
 
 Cells = Sequence[str]
 
@@ -83,11 +78,11 @@ def _bytes(number: int) -> str:
     return f"{_short(number)}{'B' if number >= 1000 else ' B'}"
 
 
-def _amounts(report: Report, cost: Cost) -> Cells:
+def _amounts(report: Figures, cost: Cost) -> Cells:
     return _short(cost.params), _short(cost.macs), _bytes(cost.activations * report.bytes_per_value)
 
 
-def _stage_section(report: Report, rows: list[Row]) -> list[Cells]:
+def _stage_section(report: Figures, rows: list[Row]) -> list[Cells]:
     # A stage that the trunk took over as it was needs one line.
     if len(rows) == 2 and (rows[0].layers, rows[0].cost) == (rows[1].layers, rows[1].cost):
         rows = rows[1:]
@@ -103,7 +98,7 @@ def _stage_section(report: Report, rows: list[Row]) -> list[Cells]:
     ]
 
 
-def sheet(report: Report, name: str = "") -> Sheet:
+def sheet(report: Figures, name: str = "") -> Sheet:
     plan = report.plan
     sections = [_stage_section(report, list(rows)) for _, rows in groupby(report.rows, lambda row: row.stage)]
     parts: dict[str, Cost] = defaultdict(Cost)
@@ -149,10 +144,10 @@ def sheet(report: Report, name: str = "") -> Sheet:
     )
 
 
-def summary_sheet(reports: Mapping[str, Report | None]) -> Sheet:
+def summary_sheet(reports: Mapping[str, Figures | None]) -> Sheet:
     """One line for each model. None stands for a model that could not be audited."""
 
-    def line(name: str, report: Report | None) -> Cells:
+    def line(name: str, report: Figures | None) -> Cells:
         if report is None:
             return name, "", "ERROR", "", "", "", ""
         amounts = ((_short(pair.original), f"{pair.ratio:.3f}x") for pair in (report.params, report.macs))

@@ -1,66 +1,21 @@
 """The result of an audit."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from rich.console import RenderableType
 
-from branchify._utils.checks import InputSize
 from branchify._utils.pickling import stored
 from branchify.cost import render
-from branchify.nn.plan import Cost, LayerPlan, Plan
-
-
-@dataclass(frozen=True)
-class CostPair:
-    original: int
-    ensemble: int
-
-    @property
-    def ratio(self) -> float:
-        return self.ensemble / self.original
-
+from branchify.cost.figures import CostPair, Figures, Row
 
 Comparison = CostPair  # its name in the first release's pickles
-
-
-@dataclass(frozen=True)
-class Row:
-    """One stage of one part: "source", "trunk", "branches.0" and so on, "tail" or "head"."""
-
-    stage: str
-    part: str
-    layers: tuple[LayerPlan, ...]
-    cost: Cost
+__all__ = ["Comparison", "CostPair", "Report", "Row"]  # released pickles name them by this module
 
 
 @stored
-@dataclass(frozen=True)
-class Report:
-    """Two models' costs for one image. `rows` is empty unless the second one is an Ensemble."""
-
-    params: CostPair
-    macs: CostPair
-    activation_bytes: CostPair
-    input_size: InputSize
-    tolerance: float
-    plan: Plan | None
-    rows: tuple[Row, ...]
-    bytes_per_value: int
-
-    @property
-    def params_ratio(self) -> float:
-        return self.params.ratio
-
-    @property
-    def macs_ratio(self) -> float:
-        return self.macs.ratio
-
-    @property
-    def ok(self) -> bool:
-        """Whether parameters and MACs are both within the tolerance."""
-        pairs = (self.params, self.macs)
-        return all(abs(pair.ensemble - pair.original) <= self.tolerance * pair.original for pair in pairs)
+class Report(Figures):
+    """Two models' costs for one input, and the ways to show them."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `branchify audit --json` prints."""

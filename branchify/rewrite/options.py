@@ -46,7 +46,7 @@ def check_options(
     shared_groups: object = 1,
     input_size: object = None,
     widths: object = WIDTHS[0],
-    tolerance: object = 0,
+    tolerance: object = 0.02,
     init: object = None,
     head: object = HEADS[0],
     seed: object = None,

@@ -49,5 +49,5 @@ def _audited(model: nn.Module, tolerance: float, options: dict[str, Any]) -> Rep
     recorded: dict[str, Any] = (
         {"input_size": input_size_of(model)} if ModelInfo.of(model).preprocessing else {}
     )
-    ensemble = transform(model, **recorded | options, tolerance=tolerance, init="fresh")
+    ensemble = transform(model, **recorded | options, tolerance=tolerance)
     return audit(model, ensemble, tolerance=tolerance)

@@ -9,12 +9,15 @@ from torch import nn
 
 from branchify._utils.checks import check_choice
 from branchify._utils.introspect import unwrap
+from branchify.core.answer import wrong_kind
 from branchify.engines.accelerate import ENGINES, Engine
+from branchify.engines.engine_model import EngineModel
 from branchify.engines.stopwatch import Stopwatch
 from branchify.errors import BranchifyError
 from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.predictor import Predictor
+from branchify.nn.stack import Stack
 from branchify.rewrite.fit.following import is_poor
 from branchify.rewrite.options import check_options
 from branchify.rewrite.pipeline import rewrite
@@ -75,6 +78,12 @@ def transform(
         raise BranchifyError("The model is calibrated. Transform its .model, and calibrate the result.")
     if isinstance(source, Ensemble | EarlyExit):
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
+    if isinstance(source, Stack):
+        raise wrong_kind(
+            source, "transform", "Transform one member, or the student that `distil` makes of it."
+        )
+    if isinstance(source, EngineModel):
+        raise wrong_kind(source, "transform", "Transform the network that it was made from.")
     options = check_options(n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed)
     if check_choice("engine", engine, ENGINES) != "auto" and widths != "latency":
         raise BranchifyError('engine says where widths="latency" is timed. Add that, or leave engine out.')

@@ -19,10 +19,10 @@ from torch.nn.functional import cross_entropy, interpolate
 from torch.utils.data import DataLoader, TensorDataset
 
 import branchify
-from branchify import BranchifyError, metrics
+from branchify import BranchifyError, loop, metrics
 from branchify.core.task import Task
 from branchify.metrics.agreement import agreement_of
-from branchify.rewrite.fit import features, fitter, progress
+from branchify.rewrite.fit import features, fitter
 from branchify.rewrite.fit import inputs as fit_inputs
 from branchify.rewrite.fit.linear_maps import linear_map
 from branchify.rewrite.fit.regression import Regression
@@ -276,7 +276,7 @@ def test_activations_beyond_the_memory_bound_are_fitted_in_rounds_with_progress(
     screen, rounds, start = io.StringIO(), [], fitter.LayerFit.add
     monkeypatch.setattr(fitter, "ROUND_BYTES", 2**19)
     monkeypatch.setattr(fitter.LayerFit, "add", lambda fit, step: (rounds.append(step), start(fit, step)))
-    monkeypatch.setattr(progress, "Console", lambda **_: Console(file=screen, force_terminal=True))
+    monkeypatch.setattr(loop, "Console", lambda **_: Console(file=screen, force_terminal=True))
     assert explained(source, fit(source)) == pytest.approx(explained(source, fitted), abs=0.01)
     assert rounds.count(rounds[0]) > 2
     assert "Fitting the branches" in screen.getvalue()

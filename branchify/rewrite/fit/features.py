@@ -9,42 +9,42 @@ from torch import Tensor, nn
 from branchify._utils.introspect import first_weight
 from branchify.core.running import fastest_layout
 from branchify.errors import summarise
+from branchify.loop import progress_bar
 from branchify.rewrite.analyse.split import Split
 from branchify.rewrite.build.builder import Builder, copied
 from branchify.rewrite.fit.following import altered
 from branchify.rewrite.fit.inputs import Sample, in_batches, wrong_shape
-from branchify.rewrite.fit.progress import Progress
 from branchify.rewrite.solve.cost_model import Choice
 from branchify.rewrite.trace.node_facts import tensors_in
 
 FEATURE_BYTES = 2**30  # for one split. Inputs whose features would take more are left out
 _BATCH_VALUES, _LARGEST_BATCH = 2_500_000, 32  # of inputs: 16 images of 224 px
 
-Batch = tuple[Any, int]  # features, and of how many inputs
+FeatureBatch = tuple[Any, int]  # features, and of how many inputs
 
 
 @dataclass(frozen=True)
 class Features:
     split: Split
-    fitted: list[Batch]
-    held_out: list[Batch]
-    altered: list[Batch]  # of the held-out inputs
+    fitted: list[FeatureBatch]
+    held_out: list[FeatureBatch]
+    altered: list[FeatureBatch]  # of the held-out inputs
     is_generated: bool
 
 
-def inputs_in(batches: Iterable[Batch]) -> int:
+def inputs_in(batches: Iterable[FeatureBatch]) -> int:
     return sum(count for _, count in batches)
 
 
-def bytes_in(batch: Batch) -> int:
+def _bytes_in(batch: FeatureBatch) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch[0]))
 
 
 class Trunks:
     """Runs the trunk once for several splits: a later one goes on from the features of an earlier."""
 
-    def __init__(self, sample: Sample, progress: Progress) -> None:
-        self.sample, self.progress = sample, progress
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
         self._kept: Features | None = None
 
     def keep(self, builder: Builder) -> None:
@@ -52,39 +52,31 @@ class Trunks:
         self._kept = None
         trunk = self._trunk(builder)
         example = self.sample.fitted[0][None]
-        if bytes_in((trunk(example), 1)) * len(self.sample.fitted) <= FEATURE_BYTES:
+        if _bytes_in((trunk(example), 1)) * len(self.sample.fitted) <= FEATURE_BYTES:
             self._kept = self.at(builder)
 
     def at(self, builder: Builder) -> Features:
         kept, sample = self._kept, self.sample
         if kept and kept.split.name == builder.split.name:
             return kept
-        if kept and _follows(builder.split, kept.split):
+        if kept and _can_go_on(builder.split, kept.split):
             run: Callable[[Any], Any] = builder.trunk_after(kept.split).eval()
-            parts: list[Iterable[Batch]] = [kept.fitted, kept.held_out, kept.altered]
+            parts: list[Iterable[FeatureBatch]] = [kept.fitted, kept.held_out, kept.altered]
         else:
             self._kept, run = None, self._trunk(builder)
-            others = [] if sample.is_generated else altered(sample.held_out)
+            others = [] if sample.is_generated else list(map(altered, sample.held_out))
             parts = [_stacked(inputs) for inputs in (sample.fitted, sample.held_out, others)]
-        total = len(sample.fitted) + len(sample.held_out) * (1 if sample.is_generated else 2)
-        self.progress.begin(f"Running the trunk up to {builder.split.name}", total)
-        fitted, held_out, unfamiliar = (
-            list(self._within(run, part, FEATURE_BYTES // share))
-            for part, share in zip(parts, (1, 8, 8), strict=True)
-        )
+        inputs = len(sample.fitted) + len(sample.held_out) * (1 if sample.is_generated else 2)
+        with progress_bar(f"Running the trunk up to {builder.split.name}", inputs) as count_one:
+            fitted, held_out, unfamiliar = (
+                list(_within(FEATURE_BYTES // share, run, part, count_one))
+                for part, share in zip(parts, (1, 8, 8), strict=True)
+            )
         return Features(builder.split, fitted, held_out, unfamiliar, sample.is_generated)
-
-    def _within(self, run: Callable[[Any], Any], batches: Iterable[Batch], room: int) -> Iterator[Batch]:
-        for values, count in batches:
-            yield (batch := (run(values), count))
-            self.progress.add(count)
-            if (room := room - bytes_in(batch)) <= 0:
-                break
 
     def _trunk(self, builder: Builder) -> Callable[[Tensor], Any]:
         trunk, device = builder.trunk(Choice(), regrouped=False).eval(), first_weight(builder.source).device
         rest, tried = builder.branch(Choice(), copied).eval(), set()
-
         layout = fastest_layout(nn.Sequential(trunk, rest).eval(), self.sample.fitted[0][None])
 
         def run(batch: Tensor) -> Any:
@@ -99,11 +91,23 @@ class Trunks:
         return run
 
 
-def _stacked(inputs: list[Tensor]) -> Iterator[Batch]:
+def _within(
+    room: int, run: Callable[[Any], Any], batches: Iterable[FeatureBatch], count_one: Callable[[], None]
+) -> Iterator[FeatureBatch]:
+    """The results, until they take that many bytes."""
+    for values, count in batches:
+        yield (batch := (run(values), count))
+        for _ in range(count):
+            count_one()
+        if (room := room - _bytes_in(batch)) <= 0:
+            break
+
+
+def _stacked(inputs: list[Tensor]) -> Iterator[FeatureBatch]:
     return ((batch, len(batch)) for batch in in_batches(inputs, _BATCH_VALUES, _LARGEST_BATCH))
 
 
-def _follows(later: Split, earlier: Split) -> bool:
+def _can_go_on(later: Split, earlier: Split) -> bool:
     """Whether all that crosses at the later split can be had from what crosses at the earlier."""
     start, stop = earlier.eval_cut, later.eval_cut
     return len(stop.trunk) > len(start.trunk) and set(stop.crossing) & set(start.trunk) <= set(start.crossing)

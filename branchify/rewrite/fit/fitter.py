@@ -11,19 +11,19 @@ from torch import Tensor
 from branchify.core.outputs import stack_members
 from branchify.core.task import Task
 from branchify.errors import BranchifyError
+from branchify.loop import progress_bar
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.plan import Deviation, FitReport
 from branchify.nn.programs.subnet import Subnet
 from branchify.rewrite.build.builder import Builder, copied
 from branchify.rewrite.build.inherit import InheritedWeights
 from branchify.rewrite.fit import tuning
-from branchify.rewrite.fit.features import Batch, Features, inputs_in
+from branchify.rewrite.fit.features import FeatureBatch, Features, inputs_in
 from branchify.rewrite.fit.following import measure
 from branchify.rewrite.fit.importance import measure_importance
 from branchify.rewrite.fit.layer import LayerFit
 from branchify.rewrite.fit.linear_maps import linear_map
 from branchify.rewrite.fit.norms import prepare_for_training
-from branchify.rewrite.fit.progress import Progress
 from branchify.rewrite.fit.walk import Walk
 from branchify.rewrite.solve.cost_model import Choice
 
@@ -34,8 +34,8 @@ _SURVEYED = 192  # inputs on which the channels' importance, and the norms' stat
 class Fitter:
     """Works on a copy of the source's layers after the split. Call it without gradients."""
 
-    def __init__(self, builder: Builder, features: Features, task: Task, progress: Progress) -> None:
-        self.builder, self.features, self.task, self.progress = builder, features, task, progress
+    def __init__(self, builder: Builder, features: Features, task: Task) -> None:
+        self.builder, self.features, self.task = builder, features, task
         self.source = builder.branch(Choice(), copied).eval().requires_grad_(False)
         self.batch_bytes, self.pooling = Walk(self.source).survey(features.fitted[0][0])
         self.importance = measure_importance(self.source, builder.channels, self._surveyed())
@@ -46,31 +46,43 @@ class Fitter:
         source, *branches = (Walk(subnet, self.pooling) for subnet in (self.source, *_subnets(ensemble)))
         batches = [values for values, _ in self.features.fitted]
         rounds = min(1 + len(batches) * self.batch_bytes * (1 + len(branches)) // ROUND_BYTES, len(batches))
-        self.progress.begin(
-            f"Fitting the branches from {ensemble.plan.split}", rounds * (len(source.steps) - 1)
-        )
-        for number in range(rounds):
-            for walk in (source, *branches):
-                walk.start(batches[number::rounds])
-            for index in range(1, len(source.steps)):
-                source.advance(index)
-                if (view := linear_map(source.module(index))) and index in source.from_input:
-                    path = str(source.steps[index].target)
-                    _require_finite([values[index] for values in source.batches], path)
-                    if path not in self.layers:
-                        self.layers[path] = LayerFit(source, view, branches, inherited, index)
-                    self.layers[path].add(index)
-                    self.layers[path].solve()
-                    if number == rounds - 1 and index == source.uses(index)[-1]:
-                        self.layers[path].release()
-                for branch in branches:
-                    branch.advance(index)
-                self.progress.add(1)
+        steps = range(1, len(source.steps))
+        with progress_bar(
+            f"Fitting the branches from {ensemble.plan.split}", rounds * len(steps)
+        ) as count_one:
+            for number in range(rounds):
+                for walk in (source, *branches):
+                    walk.start(batches[number::rounds])
+                for index in steps:
+                    source.advance(index)
+                    self._fit_step(index, source, branches, inherited, is_last_round=number == rounds - 1)
+                    for branch in branches:
+                        branch.advance(index)
+                    count_one()
         for walk in (source, *branches):
             walk.start([])
 
+    def _fit_step(
+        self,
+        index: int,
+        source: Walk,
+        branches: list[Walk],
+        inherited: list[InheritedWeights],
+        is_last_round: bool,
+    ) -> None:
+        path, view = str(source.steps[index].target), linear_map(source.module(index))
+        if view is None or index not in source.from_input:
+            return
+        _require_finite([values[index] for values in source.batches], path)
+        if path not in self.layers:
+            self.layers[path] = LayerFit(source, view, branches, inherited, index)
+        self.layers[path].add(index)
+        self.layers[path].solve()
+        if is_last_round and index == source.uses(index)[-1]:
+            self.layers[path].release()
+
     def report(self, ensemble: Ensemble) -> FitReport:
-        def pairs(batches: list[Batch]) -> Iterator[tuple[Any, Any, int]]:
+        def pairs(batches: list[FeatureBatch]) -> Iterator[tuple[Any, Any, int]]:
             for values, count in batches:
                 members = stack_members([branch(values) for branch in ensemble.branches])
                 yield self.source(values), ensemble.combine(members, count), count
@@ -84,10 +96,9 @@ class Fitter:
         """The result is kept only if it is closer to the source on the held-out inputs."""
         before = {name: tensor.clone() for name, tensor in ensemble.branches.state_dict().items()}
         source, *branches = (Walk(subnet, self.pooling) for subnet in (self.source, *_subnets(ensemble)))
-        self.progress.begin("Matching the outputs", tuning.STEPS)
         batches = [values for values, _ in self.features.fitted]
         with suppress(RuntimeError):  # a step that has no gradient
-            tuning.tune(source, branches, batches, self.task, lambda: self.progress.add(1))
+            tuning.tune(source, branches, batches, self.task)
         if (tuned := self.report(ensemble)).explained_variance > report.explained_variance:
             return tuned
         ensemble.branches.load_state_dict(before)

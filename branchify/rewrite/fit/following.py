@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from branchify.core.outputs import main_output, with_batch_axis
@@ -12,7 +13,7 @@ from branchify.nn.plan import FitReport
 from branchify.rewrite.trace.node_facts import tensors_in
 
 GOOD, POOR = Agreement(0.8, 0.9), Agreement(0.7, 0.7)
-_BLEND = 0.3
+_PART, _SHORTEST = 0.8, 8  # of each axis that an altered input shows, unless the axis is shorter than that
 
 Outputs = tuple[Any, Any, int]  # the source's and the ensemble's, and for how many inputs
 
@@ -34,11 +35,20 @@ def _reaches(report: FitReport, bar: Agreement) -> bool:
     return decides_alike and report.explained_variance >= bar.explained_variance
 
 
-def altered(inputs: list[Tensor]) -> list[Tensor]:
-    others = inputs[1:] + inputs[:1]
-    return [
-        one.lerp(other, _BLEND) for one, other in zip(inputs, others, strict=True) if one.shape == other.shape
-    ]
+def altered(one: Tensor) -> Tensor:
+    """A random part of an input, enlarged to its size.
+
+    A source is surest of the very inputs that it learned from, so that even a poor copy agrees on those.
+    """
+    for axis in range(min(1, one.ndim - 1), one.ndim):
+        if (length := one.shape[axis]) >= _SHORTEST:
+            start = (1 - _PART) * (length - 1) * torch.rand((), device="cpu")
+            places = start + _PART * torch.arange(length, device="cpu")
+            before, after = (
+                one.index_select(axis, near.long().clamp_max(length - 1)) for near in (places, places + 1)
+            )
+            one = before.lerp(after, places.frac().view(-1, *[1] * (one.ndim - axis - 1)).to(one.dtype))
+    return one
 
 
 def measure(held_out: Iterable[Outputs], unfamiliar: Iterable[Outputs], task: Task) -> Agreement:

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -14,6 +14,7 @@ from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight, spatial_rank
 from branchify.core.batches import Batches, read_batches
 from branchify.errors import BranchifyError
+from branchify.loop import progress_bar
 from branchify.rewrite.trace.supported import require_cnn
 
 LEAST_INPUTS = 8
@@ -52,7 +53,8 @@ class Inputs:
                 f"A fit needs at least {LEAST_INPUTS} inputs, and data gave {len(self._first)}."
                 f"{used_up} Give it about 1,000, or leave data out."
             )
-        self.example = self._first[0]
+        self.example, dataset = self._first[0], getattr(data, "dataset", None)
+        self._expected = min(len(dataset), MOST_INPUTS) if isinstance(dataset, Sized) else MOST_INPUTS
         try:
             dry_run(source, tuple(self.example.shape), lambda model, one: model(one))
         except RunFailed as failure:
@@ -62,13 +64,15 @@ class Inputs:
         """Reads the rest. Of more than fit in memory it keeps an even sample, however they are sorted."""
         kept: list[Tensor] = []
         generator, size = random.Random(0), 0
-        for seen, one in enumerate(chain(self._first, self._stream), 1):
-            if len(kept) < LEAST_INPUTS or (len(kept) < MOST_KEPT and size < _KEPT_BYTES):
-                kept.append(one)
-                size += one.nbytes
-            elif (slot := generator.randrange(seen)) < len(kept):
-                size += one.nbytes - kept[slot].nbytes
-                kept[slot] = one
+        with progress_bar("Reading the inputs", self._expected) as count_one:
+            for seen, one in enumerate(chain(self._first, self._stream), 1):
+                if len(kept) < LEAST_INPUTS or (len(kept) < MOST_KEPT and size < _KEPT_BYTES):
+                    kept.append(one)
+                    size += one.nbytes
+                elif (slot := generator.randrange(seen)) < len(kept):
+                    size += one.nbytes - kept[slot].nbytes
+                    kept[slot] = one
+                count_one()
         generator.shuffle(kept)
         return Sample.of(kept)
 

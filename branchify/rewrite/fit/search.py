@@ -18,7 +18,6 @@ from branchify.rewrite.fit.fitter import Fitter
 from branchify.rewrite.fit.following import follows
 from branchify.rewrite.fit.generated import generated_sample
 from branchify.rewrite.fit.inputs import Inputs
-from branchify.rewrite.fit.progress import Progress
 from branchify.rewrite.options import Options
 from branchify.rewrite.solve.scheme import Scheme
 
@@ -34,10 +33,10 @@ class Candidate:
 class SplitSearch:
     def __init__(self, assembler: Assembler, inputs: Inputs | None) -> None:
         """Without `inputs` it generates some."""
-        self.assembler, self.progress, source = assembler, Progress(), assembler.source
+        self.assembler, source = assembler, assembler.source
         with self._working():
             sample = inputs.sample() if inputs else generated_sample(source, assembler.trace.input_size)
-        self.trunks, self.has_data = Trunks(sample, self.progress), inputs is not None
+        self.trunks, self.has_data = Trunks(sample), inputs is not None
         self.task = task_of(source, torch.stack([sample.fitted[0]] * 2), assumed="multiclass")
         self._best: Candidate | None = None
 
@@ -90,7 +89,7 @@ class SplitSearch:
     def _solved(self, scheme: Scheme) -> Candidate:
         self.assembler.planner.decide(scheme)  # a budget that cannot be met is refused before any work
         builder = self.assembler.builder(scheme)
-        fitter = Fitter(builder, self.trunks.at(builder), self.task, self.progress)
+        fitter = Fitter(builder, self.trunks.at(builder), self.task)
         inherited = self.assembler.inherit(scheme, fitter.importance)
         ensemble = self.assembler.assemble(scheme, inherited).eval()
         fitter.solve(ensemble, inherited)
@@ -100,7 +99,7 @@ class SplitSearch:
     def _working(self) -> Iterator[None]:
         """Without gradients, and without a caller's autocast, which would round the sums."""
         device = first_weight(self.assembler.source).device
-        with self.progress, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
 
 

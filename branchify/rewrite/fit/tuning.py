@@ -1,6 +1,6 @@
 """A short match of the outputs from end to end, which sees what the activations do to each layer's error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from branchify.core.outputs import main_output
 from branchify.core.task import Task
+from branchify.loop import progress_bar
 from branchify.metrics.agreement import comparable_rows
 from branchify.rewrite.fit.following import logits_in
 from branchify.rewrite.fit.walk import Walk
@@ -18,9 +19,7 @@ _RATE = 0.003  # of each tensor's spread
 _ALONE = 0.1  # the weight of each branch's own error, beside that of their mean
 
 
-def tune(
-    source: Walk, branches: Sequence[Walk], batches: Sequence[Any], task: Task, on_step: Callable[[], None]
-) -> None:
+def tune(source: Walk, branches: Sequence[Walk], batches: Sequence[Any], task: Task) -> None:
     """In place, with Adam. A step takes one batch of the trunk's features."""
     held = (p for branch in branches for p in branch.subnet.parameters() if p.is_floating_point())
     parameters = list(dict.fromkeys(held))
@@ -29,21 +28,25 @@ def tune(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 4, 1 - step / STEPS)
     )
-    for step in range(STEPS):
-        goals = _rows(source.run(batches[step % len(batches)], step), task)
-        # As for the channels' importance: a model may overwrite what a backward pass needs.
-        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            outputs = [_rows(branch.run(batches[step % len(batches)], step), task) for branch in branches]
-            errors = [
-                _error(torch.stack(members), goal) for goal, *members in zip(goals, *outputs, strict=True)
-            ]
-            slopes = torch.autograd.grad(errors, parameters, materialize_grads=True)
-        for parameter, slope in zip(parameters, slopes, strict=True):
-            parameter.grad = slope
-        optimizer.step()
-        schedule.step()
-        on_step()
-    optimizer.zero_grad()
+    with progress_bar("Matching the outputs", STEPS) as count_one:
+        for step in range(STEPS):
+            features = batches[step % len(batches)]
+            goals = _rows(source.run(features, step), task)
+            # As for the channels' importance: a model may overwrite what a backward pass needs.
+            with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                outputs = [_rows(branch.run(features, step), task) for branch in branches]
+                errors = [
+                    _error(torch.stack(ours), goal) for goal, *ours in zip(goals, *outputs, strict=True)
+                ]
+                slopes = torch.autograd.grad(
+                    [one for one in errors if one.requires_grad], parameters, materialize_grads=True
+                )
+            for parameter, slope in zip(parameters, slopes, strict=True):
+                parameter.grad = slope
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            count_one()
 
 
 def _rows(output: Any, task: Task) -> list[Tensor]:
