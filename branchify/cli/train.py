@@ -27,7 +27,7 @@ def train(
     data: flags.Data,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for this run.")],
     pretrained: Annotated[bool, switch("Start from the library's weights.", "--pretrained")] = False,
-    compare: Annotated[bool, switch("Train the plain model too.", "--compare")] = False,
+    compare: Annotated[bool, switch("Train the plain model too, and say which to use.", "--compare")] = False,
     resume: Annotated[bool, switch("Go on with the run in RUN.", "--resume")] = False,
     overwrite: Annotated[bool, switch("Replace the run in RUN, once this one ends.", "--overwrite")] = False,
     as_json: flags.Json = False,
@@ -158,10 +158,10 @@ def train(
 
 
 def _in_words(result: "TrainingResult", document: dict[str, Any], out: Path) -> str:
-    from branchify.files.run_files import RunFiles
     from branchify.report import tables
+    from branchify.workflows.train.run_folder import RunFolder
 
-    run, promise = RunFiles(out), document["calibration"]
+    run, promise = RunFolder(out), document["calibration"]
     scores = tables.scores({title: document[title] for title in ("ensemble", "plain") if title in document})
     lines = [str(scores), "", *filter(None, [result.verdict]), f"Saved {run.model_file}"]
     if result.best_epoch is not None:
@@ -175,4 +175,7 @@ def _in_words(result: "TrainingResult", document: dict[str, Any], out: Path) -> 
         )
         if not promise["accepted"]:
             lines.append("Add validation images, or allow more errors with branchify calibrate --risk.")
+    if advice := result.recommendation:
+        path = run.path if advice.choice == "ensemble" else run.plain.path
+        lines += [f"Saved {run.comparison_file}: the two models side by side", "", advice.sentence(path)]
     return "\n".join(lines)

@@ -23,8 +23,10 @@ class Matrix:
     note: str
 
 
-def page_of(evaluation: Evaluation, models: Sequence[str], data: str, pictures: Sequence[Pictures]) -> bytes:
-    """`pictures` are those of the evaluation's mistakes."""
+def page_of(
+    evaluation: Evaluation, models: Sequence[str], data: str, pictures: Sequence[Pictures], advice: str = ""
+) -> bytes:
+    """`pictures` are those of the evaluation's mistakes. `advice` stands above all else."""
     import jinja2
 
     document = evaluation.to_dict()
@@ -38,6 +40,7 @@ def page_of(evaluation: Evaluation, models: Sequence[str], data: str, pictures: 
     page = template.render(
         models=models,
         data=data,
+        advice=advice,
         images=f"{counted(document['images'], 'image')} ({document['split']})",
         headlines=_headlines(document),
         comparison=tables.comparison(document),

@@ -35,6 +35,7 @@ def test_compare_prints_both_models_and_a_verdict(command, folder):
     assert status == 0
     assert "Accuracy 1.0000 1.0000" in " ".join(out.split())
     assert "Branching made no clear difference" in out
+    assert out.strip().rpartition("\n\n")[2].startswith("Use the ")
 
 
 def test_evaluate_prints_json_and_writes_what_is_asked(command, folder, tmp_path):

@@ -1,6 +1,6 @@
 """What `train` returns, and its verdict on branching."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from branchify._utils.pickling import stored
@@ -9,6 +9,7 @@ from branchify.metrics.evaluation import Evaluation, compare
 from branchify.metrics.paired import PairedComparison
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.predictor import Predictor
+from branchify.workflows.train.recommendation import Recommendation, recommend
 
 
 @stored
@@ -36,14 +37,20 @@ class TrainingResult:
             return None
         return f"{comparison.verdict('Branching', 'the plain model')} This is one seed."
 
+    @property
+    def recommendation(self) -> Recommendation | None:
+        """Which of the two to use, and why."""
+        return None if (comparison := self.comparison) is None else recommend(comparison)
+
     def to_dict(self) -> dict[str, Any]:
         """What `branchify train --json` prints."""
-        plain, comparison = self.plain_evaluation, self.comparison
+        plain, comparison, recommendation = self.plain_evaluation, self.comparison, self.recommendation
         return {
             "ensemble": self.evaluation.to_dict(),
             **({} if plain is None else {"plain": plain.to_dict()}),
             "verdict": self.verdict,
             "comparison": comparison and comparison.to_dict(),
+            "recommendation": recommendation and asdict(recommendation),
             "best_epoch": self.best_epoch,
             "calibration": None if self.predictor is None else ModelInfo.of(self.predictor).calibration,
         }

@@ -13,6 +13,7 @@ from branchify.files.saving import load
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.predictor import Predictor
 from branchify.workflows.train.calibration import why_not_calibrated, write_predictor
+from branchify.workflows.train.comparison_page import write_comparison
 from branchify.workflows.train.messages import announce
 from branchify.workflows.train.options import Branching, TrainingOptions
 from branchify.workflows.train.result import TrainingResult
@@ -49,16 +50,16 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
         on_first_process(fabric, partial(announce, setup))
         trainer = _trainer(job, folder, options, setup, fabric)
         evaluation, model, plain_evaluation = trainer.fit(), trainer.model, None
-        for plain in plain_jobs:
-            plain_evaluation = _trainer(plain, folder.plain, options, setup, fabric).fit()
-
-        # A finished run that is resumed keeps its predictor, which may be one that the user made.
-        has_predictor = fabric.broadcast(folder.predictor_file.exists())
-        reason = None if has_predictor else why_not_calibrated(model, setup)
-        if reason is None and not has_predictor:
-            on_first_process(fabric, partial(write_predictor, model, setup, folder))
+        reason = _calibrate(model, setup, folder, fabric)
+        for plain_job in plain_jobs:
+            plain = _trainer(plain_job, folder.plain, options, setup, fabric)
+            plain_evaluation = plain.fit()
+            _calibrate(plain.model, setup, folder.plain, fabric)
         if folder is not home:
             on_first_process(fabric, home.take_replacement)
+        if plain_evaluation:
+            scored = (model.cpu(), evaluation), (plain.model.cpu(), plain_evaluation)
+            on_first_process(fabric, partial(write_comparison, *scored, setup, home, options.data))
         predictor = None if reason else cast(Predictor, load(home.predictor_file, setup.start.own_layers))
     return TrainingResult(
         model.cpu(),
@@ -69,6 +70,15 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
         predictor,
         reason,
     )
+
+
+def _calibrate(model: Ensemble, setup: Setup, folder: RunFolder, fabric: Fabric) -> str | None:
+    """Gives the reason, if the folder is left without a predictor."""
+    if fabric.broadcast(folder.predictor_file.exists()):
+        return None  # a finished run that is resumed keeps its own, which the user may have made
+    if (reason := why_not_calibrated(model, setup)) is None:
+        on_first_process(fabric, partial(write_predictor, model, setup, folder))
+    return reason
 
 
 def _make_jobs(

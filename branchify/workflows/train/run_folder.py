@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from branchify._utils.atomic import DRAFT_PREFIX, write_atomically
 from branchify.core.info import ModelInfo
 from branchify.errors import BranchifyError, summarise
+from branchify.files.results import require_replaceable
 from branchify.files.run_files import FORMAT_VERSION, History, RunFiles
 from branchify.files.saving import to_bytes
 from branchify.files.tensor_files import metadata_of
@@ -46,6 +47,10 @@ class RunFolder(RunFiles):
     def plain(self) -> "RunFolder":
         """The run that `compare` adds."""
         return RunFolder(self.path / "plain")
+
+    @property
+    def comparison_file(self) -> Path:
+        return self.path / "comparison.html"
 
     @property
     def replacement(self) -> "RunFolder":
@@ -161,6 +166,9 @@ class RunFolder(RunFiles):
                 file.unlink()
         with suppress(OSError):
             self.metrics_file.unlink()
+        with suppress(OSError, BranchifyError):
+            require_replaceable(self.comparison_file)
+            self.comparison_file.unlink()
 
     def write_checkpoint(self, model: nn.Module, state: ResumeState) -> None:
         """It is a saved model too, so that resuming does not depend on what `transform` would build today."""

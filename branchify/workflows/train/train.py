@@ -93,7 +93,7 @@ def train(
             data, and fitted to the length of the run.
         balance: Weigh rare classes more in the loss, or draw them more often.
         teacher: A model to distil from instead of the branches' mean.
-        compare: Also train the plain model with the same recipe.
+        compare: Also train the plain model with the same recipe, say which to use, and write a report.
         snapshots: Train in so many cycles of `stacking.cyclic`, and keep a snapshot of each in `out`.
             `snapshot_mid`, `snapshot_offset` and `snapshot_window` are the options of `stacking.Collector`.
         patience: Stop after so many epochs without a better validation score, and return the best epoch.
