@@ -71,7 +71,7 @@ def latency() -> str:
 
 def int8_accuracy() -> str:
     lines = [
-        [row["model"], *(f"{row[key]:.1%}" for key in ("float_accuracy", "accuracy", "agreement"))]
+        [f"`{row['model']}`", *(f"{row[key]:.1%}" for key in ("float_accuracy", "accuracy", "agreement"))]
         for row in record.read(INT8)
     ]
     return table(["Network", "Accuracy, float32", "Accuracy, INT8", "Predictions unchanged"], lines)
@@ -83,4 +83,4 @@ def int8_time() -> str:
 
 
 def machine() -> str:
-    return f"Measured with {measured_on(TIMES)}."
+    return f"The times were measured with {measured_on(TIMES)}."

@@ -49,9 +49,9 @@ def time(work: Path, file: Path = TIMES, minutes: float = float("inf"), threads:
 
 
 @app.command()
-def int8(trained: Path, file: Path = INT8) -> None:
-    """Score a source and an ensemble that `benchmarks.tradeoff.networks` left in TRAINED."""
-    rows = [record.rounded(row) for row in int8_accuracy.measure(trained)]
+def int8(data: Path, file: Path = INT8) -> None:
+    """Score quantized networks on DATA/imagenet, which is laid out as for `benchmarks.fit`."""
+    rows = [record.rounded(row) for row in int8_accuracy.measure(data)]
     record.write(file, record.environment("onnxruntime"), rows)
 
 

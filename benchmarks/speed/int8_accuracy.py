@@ -1,24 +1,25 @@
-"""What INT8 costs in accuracy, on trained networks."""
+"""What INT8 costs in accuracy, on pretrained networks and ImageNet's photos."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+import timm
 import torch
+from torch.utils.data import DataLoader
 
 import branchify
+from benchmarks.fit import images_of
 from benchmarks.record import Row
-from benchmarks.tradeoff.networks import CONTENDERS, inputs
-from branchify.engines.int8 import RANGE_INPUTS
+
+MODELS = ("resnet18.a1_in1k", "mobilenetv3_small_100.lamb_in1k")
 
 
-def measure(trained: Path) -> Iterator[Row]:
-    """The first batch sets the ranges, so only test images are scored."""
-    validation, _ = inputs(trained, "val")
-    chosen = torch.randperm(len(validation), generator=torch.Generator().manual_seed(0))[:RANGE_INPUTS]
-    test = zip(*(tensor.split(100) for tensor in inputs(trained, "test")), strict=True)
-    data = [validation[chosen], *test]
-    models = {name: CONTENDERS[name].network(trained, 0) for name in ("source", "branched")}
-    for name, model in zip(("Source", "Ensemble"), models.values(), strict=True):
-        fast = branchify.optimize(model, validation[:2], engine="onnxruntime", int8=data)
+def measure(folder: Path) -> Iterator[Row]:
+    """Any drop is allowed, so that those which the default refuses are shown too."""
+    for name in MODELS:
+        _, photos = images_of(folder, "imagenet", name)
+        batches = DataLoader(photos, 32, shuffle=True, generator=torch.Generator().manual_seed(0))
+        model, example = timm.create_model(name, pretrained=True), photos[0][0][None]
+        fast = branchify.optimize(model, example, engine="onnxruntime", int8=batches, max_drop=1)
         yield {"model": name} | asdict(fast.int8)
