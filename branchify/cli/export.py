@@ -21,7 +21,8 @@ def export(
         bool, flags.switch("Refuse a model that is not calibrated.", "--calibrated")
     ] = False,
     early_exit: Annotated[
-        bool, flags.switch("Run later branches only on inputs in doubt. Needs --data.", "--early-exit")
+        bool,
+        flags.switch("Run a cheap stage first, and the rest only in doubt. Needs --data.", "--early-exit"),
     ] = False,
     int8: Annotated[bool, flags.switch("Quantize, and report the change. Needs --data.", "--int8")] = False,
     data: Annotated[
@@ -76,6 +77,7 @@ def export(
 
 def _in_words(document: dict[str, Any]) -> Iterator[str]:
     from branchify._utils.introspect import format_size
+    from branchify.decide.exit_thresholds import describe_exits
     from branchify.engines.int8_change import Int8Change
 
     decides = ", with the decisions of its calibration" * bool(document["calibration"])
@@ -85,8 +87,4 @@ def _in_words(document: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"It matches its model within {document['error']:.1e} of the largest output."
     if fitted := document.get("early_exit"):
-        yield (
-            f"On {fitted['inputs']:,} validation images, {fitted['exits'][0]:.0%} leave after one branch. "
-            f"Accuracy is {fitted['accuracy']:.1%}, and {fitted['ensemble_accuracy']:.1%} with every branch."
-        )
-        yield f"MACs average {fitted['macs']:.2f}x the source's, and {fitted['worst_macs']:.2f}x at worst."
+        yield describe_exits(fitted)

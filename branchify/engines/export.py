@@ -33,7 +33,7 @@ from branchify.engines.served import Outputs, Served, has_members
 from branchify.engines.staged import exits_early
 from branchify.errors import BranchifyError, summarise
 
-INT8_KEY = "int8"
+INT8_KEY, EXITS_KEY = "int8", "early_exit"
 _CLIENT_KEYS = ("class_names", "preprocessing", "pixel_range", "task")
 
 
@@ -69,7 +69,7 @@ def export(
     if members and not has_members(source):
         raise BranchifyError("Only an ensemble or a stack has members. Export it without them.")
     if exits_early(source) and not is_onnx:
-        raise BranchifyError("A .pt2 file cannot skip branches. Export a model with early exit as .onnx.")
+        raise BranchifyError("A .pt2 file cannot skip stages. Export a model with early exit as .onnx.")
     if is_onnx and not fits_in_onnx(source):
         raise BranchifyError("The model's weights exceed the 2 GB of one ONNX file. Export it as .pt2.")
     size = _size_for(source, input_size)
@@ -83,7 +83,10 @@ def export(
         metadata = _metadata(ModelInfo.of(source).with_changes(task=_known_task(served.model, example)), size)
         try:
             with quietly():
-                content, run = (_as_onnx if is_onnx else _as_pt2)(served, example, reference, metadata)
+                if exits_early(source):
+                    content, run = _as_staged_onnx(served, example, reference, metadata, quantizer)
+                else:
+                    content, run = (_as_onnx if is_onnx else _as_pt2)(served, example, reference, metadata)
         except BranchifyError:
             raise
         except Exception as error:
@@ -91,9 +94,11 @@ def export(
                 f"The model cannot be written as {file.suffix} ({summarise(error.__cause__ or error)}). "
                 "Try the other format, or replace that operation."
             ) from error
-        gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
+        if not (quantizer and exits_early(source)):  # those stages were checked, and quantized, one by one
+            gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
+            content = quantizer.quantized(content) if quantizer else content
         if quantizer:
-            content, gap = _in_int8(file, content, quantizer)
+            content, gap = _with_its_change(file, content, quantizer)
     write_atomically(file, content)
     return gap
 
@@ -141,33 +146,46 @@ def _metadata(info: ModelInfo, size: InputSize) -> dict[str, str]:
 def _as_onnx(
     served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
 ) -> tuple[bytes, Runner]:
-    names = _names(reference.run((example,)))
-    if exits_early(served.model):
-        from branchify.engines.staged_onnx import staged_onnx  # it imports the onnx extra
+    program = capture(served, (example,))
+    reference.cover(program)
+    content = to_onnx(program, ["images"], _names(reference.run((example,))), metadata).SerializeToString()
+    return content, OnnxRuntime(content)
 
-        graph = staged_onnx(served.model, example, names, metadata)
-    else:
-        program = capture(served, (example,))
-        reference.cover(program)
-        graph = to_onnx(program, ["images"], names, metadata)
+
+def _as_staged_onnx(
+    served: Served,
+    example: Tensor,
+    reference: Reference,
+    metadata: dict[str, str],
+    quantizer: Quantizer | None,
+) -> tuple[bytes, Runner]:
+    from branchify.engines.staged_onnx import staged_onnx  # it imports the onnx extra
+
+    graph, quick = staged_onnx(served.model, example, _names(reference.run((example,))), quantizer)
+    if quantizer:  # further inputs have chosen the exits
+        metadata = _metadata(ModelInfo.of(quick), tuple(example.shape[1:]))
+    for key, value in (metadata | {EXITS_KEY: json.dumps(quick.fitted)}).items():
+        graph.metadata_props.add(key=key, value=value)
     content = graph.SerializeToString()
     return content, OnnxRuntime(content)
 
 
-def _in_int8(file: Path, content: bytes, quantizer: Quantizer) -> tuple[bytes, float]:
+def _with_its_change(file: Path, quantized: bytes, quantizer: Quantizer) -> tuple[bytes, float]:
     import onnx
 
-    quantized = quantizer.quantized(content)
     change, graph = quantizer.checked_change(open_onnx(file, quantized)), onnx.load_from_string(quantized)
     graph.metadata_props.add(key=INT8_KEY, value=json.dumps(asdict(change)))
     return graph.SerializeToString(), change.error
 
 
 def int8_change_of(file: Path) -> Int8Change:
+    return Int8Change(**noted_in(file, INT8_KEY))
+
+
+def noted_in(file: Path, key: str) -> Any:
     import onnx
 
-    metadata = {entry.key: entry.value for entry in onnx.load(file).metadata_props}
-    return Int8Change(**json.loads(metadata[INT8_KEY]))
+    return json.loads({entry.key: entry.value for entry in onnx.load(file).metadata_props}[key])
 
 
 def _names(outputs: Outputs) -> list[str]:

@@ -40,7 +40,8 @@ def optimize(
         compile: Use torch, with kernels that torch.compile writes for these weights. It takes minutes, and
             on a CPU a C++ compiler.
         int8: Shuffled batches of real inputs, with or without labels, to quantize the model with. Up to 256
-            inputs set the ranges. The others measure the change, which the result's `int8` gives.
+            inputs set the ranges. The others measure the change, which the result's `int8` gives, and fit
+            the thresholds of early exit again.
         max_drop: How much of the task's main score `int8` may lose, such as 0.01 for a point of accuracy.
 
     Raises:
@@ -53,7 +54,8 @@ def optimize(
     settings = Settings(engine, dtype, compile, quantizer.quantized if quantizer else None)
     graph: Graph
     if exits_early(source):
-        graph, own = AcceleratedStages(source, example, settings), source
+        graph, own = AcceleratedStages(source, example, settings, quantizer), source
+        source = graph.quick if quantizer else source  # it knows the inputs that chose the new thresholds
     else:
         paths = () if isinstance(source, Predictor) else feature_paths(source, example.shape[1:])
         graph = accelerate(Served(private_copy(source), has_members(source), paths), (example,), settings)

@@ -1,49 +1,92 @@
-"""Early exit as one ONNX graph: each later branch sits in an `If`, and sees only the rows still in doubt."""
+"""Early exit as one ONNX graph: each later stage sits in an `If`, and sees only the rows still in doubt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
+from hashlib import sha256
 from itertools import chain
+from math import prod
 
+import numpy as np
 import onnx
 import torch
-from onnx import GraphProto, ModelProto, helper
+from onnx import GraphProto, ModelProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from branchify.engines.capture import capture
 from branchify.engines.checking import TOLERANCES, Reference
+from branchify.engines.int8 import Quantizer
 from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_graph import to_onnx
-from branchify.engines.served import WithFeatures
-from branchify.engines.staged import ExitStage, stages_of
+from branchify.engines.staged import Part, Stages
+from branchify.nn.early_exit import EarlyExit
+
+_FEWEST_SHARED_VALUES = 32  # fewer take less room than the node that would fetch them
 
 
 def staged_onnx(
-    model: nn.Module, example: Tensor, output_names: Sequence[str], metadata: Mapping[str, str]
-) -> ModelProto:
-    stages, deciding = stages_of(model, example)
-    parts = [_converted(stage, f"stage{position}/") for position, stage in enumerate(stages)]
-    for position, part in enumerate(parts[1:], 1):
-        _rename_batch(part.graph, f"in_doubt{position}")
-    features = [parts[0].graph.output.pop().name] if isinstance(stages[0][0], WithFeatures) else []
-    graph = _nested([part.graph for part in parts])
-    if deciding:
-        parts.append(_converted(deciding, "decide/"))
+    model: nn.Module, example: Tensor, output_names: Sequence[str], quantizer: Quantizer | None = None
+) -> tuple[ModelProto, EarlyExit]:
+    """The graph, and the model with the thresholds that are in it. For INT8 those are fitted again."""
+    stages = Stages(model, example)
+    parts = _converted_stages(stages, quantizer)
+    if quantizer and not stages.refit([OnnxRuntime(part.SerializeToString()) for part in parts], quantizer):
+        stages = Stages(stages.quick, example)
+        parts = _converted_stages(stages, quantizer)
+    parts = [onnx.compose.add_prefix(part, f"stage{position}/") for position, part in enumerate(parts)]
+    graphs = [part.graph for part in parts]
+    for position, graph in enumerate(graphs[1:], 1):
+        _rename_batch(graph, f"in_doubt{position}")
+    _share_weights(graphs)
+    features = [graphs[0].output.pop().name] if stages.has_features else []
+    graph = _nested(graphs, stages.quick.thresholds)
+    if stages.deciding:
+        parts.append(onnx.compose.add_prefix(_converted(stages.deciding), "decide/"))
         _continue_with(graph, parts[-1].graph, features)
     _name_the_ends(graph, output_names)
 
     versions = {opset.domain: opset for part in parts for opset in part.opset_import}
     whole = helper.make_model(graph, opset_imports=list(versions.values()), ir_version=parts[0].ir_version)
-    helper.set_model_props(whole, dict(metadata))
-    return whole
+    return whole, stages.quick
 
 
-def _converted(stage: ExitStage, prefix: str) -> ModelProto:
+def _converted_stages(stages: Stages, quantizer: Quantizer | None) -> list[ModelProto]:
+    parts = list(map(_converted, stages.parts))
+    if quantizer is None:
+        return parts
+    pairs = zip(parts, stages.quantizers(quantizer), strict=True)
+    return [onnx.load_from_string(quantize(part.SerializeToString())) for part, quantize in pairs]
+
+
+def _converted(part: Part) -> ModelProto:
     """Each stage is checked alone, since the inputs that check the whole file may never reach it."""
-    reference, program = Reference(*stage), capture(*stage)
+    reference, program = Reference(*part), capture(*part)
     reference.cover(program)
     converted = to_onnx(program)
-    reference.check(OnnxRuntime(converted.SerializeToString()), TOLERANCES[torch.float32], "exported branch")
-    return onnx.compose.add_prefix(converted, prefix)
+    reference.check(OnnxRuntime(converted.SerializeToString()), TOLERANCES[torch.float32], "exported stage")
+    return converted
+
+
+def _share_weights(stages: Sequence[GraphProto]) -> None:
+    """A later stage sees the tensors of those around it, so it need not hold the same ones again.
+
+    It reads them through a Reshape that changes nothing. ONNX Runtime folds that into a constant of the
+    stage's own as it loads the file, and gives its fastest layout only to convs with such weights.
+    """
+    earlier: dict[tuple[object, ...], str] = {}
+    for graph in stages:
+        own, nodes = {}, list(graph.node)
+        del graph.node[:]
+        for index in reversed(range(len(graph.initializer))):
+            tensor = graph.initializer[index]
+            content = tensor.data_type, *tensor.dims, sha256(numpy_helper.to_array(tensor).tobytes()).digest()
+            if content not in earlier or prod(tensor.dims) < _FEWEST_SHARED_VALUES:
+                own[content] = tensor.name
+                continue
+            shape = numpy_helper.from_array(np.array(tensor.dims, np.int64), f"{tensor.name}/shape")
+            graph.node.append(helper.make_node("Reshape", [earlier[content], shape.name], [tensor.name]))
+            graph.initializer[index].CopyFrom(shape)
+        graph.node.extend(nodes)
+        earlier |= own
 
 
 def _rename_batch(graph: GraphProto, name: str) -> None:
@@ -54,12 +97,13 @@ def _rename_batch(graph: GraphProto, name: str) -> None:
                 axis.dim_param = axis.dim_param.replace("batch", name)
 
 
-def _nested(stages: Sequence[GraphProto]) -> GraphProto:
+def _nested(stages: Sequence[GraphProto], thresholds: Sequence[float]) -> GraphProto:
     """The first stage, changed in place so that it runs the others and has the answer as its one output."""
     graph, *later = stages
     if not later:
         return graph
-    answer, in_doubt, *carried = graph.output
+    answer, margins, *carried = graph.output
+    in_doubt = _add_doubt(graph, margins.name, thresholds[0])
     found, rows, count, is_needed, improved, kept, final = (
         f"{answer.name}/{name}" for name in ("found", "rows", "count", "needed", "improved", "kept", "final")
     )
@@ -67,7 +111,7 @@ def _nested(stages: Sequence[GraphProto]) -> GraphProto:
     def like_answer(name: str) -> onnx.ValueInfoProto:
         return helper.make_value_info(name, answer.type)
 
-    rest = _nested(later)
+    rest = _nested(later, thresholds[1:])
     gathers = [
         helper.make_node("GatherND", [value.name, rows], [given.name])
         for value, given in zip(carried, rest.input, strict=True)
@@ -86,7 +130,7 @@ def _nested(stages: Sequence[GraphProto]) -> GraphProto:
     )
     graph.node.extend(
         [
-            helper.make_node("NonZero", [in_doubt.name], [found]),
+            helper.make_node("NonZero", [in_doubt], [found]),
             helper.make_node("Transpose", [found], [rows]),
             helper.make_node("Size", [rows], [count]),
             helper.make_node("Cast", [count], [is_needed], to=onnx.TensorProto.BOOL),
@@ -95,6 +139,14 @@ def _nested(stages: Sequence[GraphProto]) -> GraphProto:
     )
     _set_outputs(graph, [like_answer(final)])
     return graph
+
+
+def _add_doubt(graph: GraphProto, margins: str, threshold: float) -> str:
+    least, is_settled, in_doubt = (f"{margins}/{name}" for name in ("threshold", "settled", "in_doubt"))
+    graph.initializer.append(numpy_helper.from_array(np.array(threshold, np.float32), least))
+    graph.node.append(helper.make_node("GreaterOrEqual", [margins, least], [is_settled]))
+    graph.node.append(helper.make_node("Not", [is_settled], [in_doubt]))
+    return in_doubt
 
 
 def _continue_with(graph: GraphProto, after: GraphProto, features: Sequence[str]) -> None:

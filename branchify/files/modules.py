@@ -16,6 +16,7 @@ from branchify.files import limits
 from branchify.files.names import Names, NeedsSource, name_of
 from branchify.files.programs import NotAllowed, check_programs
 from branchify.files.values import NotData, decode, encode
+from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.layers import Scope
 from branchify.nn.predictor import Predictor
@@ -203,4 +204,4 @@ class Reader:
 def _wrapped_models(kind: type[nn.Module], record: Record) -> list[str]:
     if kind is Stack:
         return [f"members.{index}" for index in record["children"]["members"].get("children", ())]
-    return ["model"] if kind is Predictor else []
+    return ["model"] if kind in (Predictor, EarlyExit) else []

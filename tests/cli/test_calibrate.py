@@ -139,7 +139,7 @@ def test_export_fits_an_early_exit(command, home, run, tmp_path):
         ("export {run} --out {run}/m.onnx --early-exit", "need --data"),
         (
             "export {run} --out {run}/m.onnx --early-exit --data {home}/fresh --calibrated",
-            "Choose one of --calibrated",
+            "calibrate the file",
         ),
     ],
 )

@@ -13,6 +13,7 @@ from branchify.core.info import ModelInfo
 from branchify.core.running import answer_to
 from branchify.core.task import Task
 from branchify.core.task_finding import task_of
+from branchify.decide.exit_thresholds import fit_exits
 from branchify.engines.onnx_files import open_onnx
 from tests.support import Apply, UNet, randomise_scales, small_net
 
@@ -33,8 +34,8 @@ def calibrated(model):
 
 def exiting_early(ensemble):
     inputs = torch.randn(20, *SIZE)
-    quick = branchify.early_exit(ensemble, [(inputs, ensemble(inputs).argmax(1))])
-    quick.thresholds = (torch.inf,)
+    quick = fit_exits(ensemble, [inputs])
+    quick.smaller, quick.order, quick.thresholds = None, (1, 0), (torch.inf,)
     return quick
 
 
