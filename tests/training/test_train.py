@@ -1,3 +1,4 @@
+import copy
 import csv
 import json
 import math
@@ -194,6 +195,17 @@ def test_the_starts_score_comes_first_and_names_stay_text(tmp_path, capsys):
     *_, before, after = (said := capsys.readouterr().err).splitlines()
     assert "at the start" in before and before.endswith(f"nll {start['nll']:.4f}") and "epoch 1/1" in after
     assert "\x1b" not in said and "\\x1b[2J" in said
+
+
+def test_slow_norms_keep_up_with_a_short_run(data, tmp_path):
+    slow = copy.deepcopy(usual := tiny_net())
+    for norm in (layer for layer in slow.modules() if isinstance(layer, nn.BatchNorm2d)):
+        norm.momentum = 0.001
+    first, second = (
+        train(data, tmp_path / name, model, epochs=1, n=1).evaluation.logits
+        for name, model in {"slow": slow, "usual": usual}.items()
+    )
+    torch.testing.assert_close(first, second, atol=0.02, rtol=0.02)
 
 
 def test_a_run_inside_its_data_is_no_class(tmp_path):

@@ -9,6 +9,7 @@ from torch import nn
 from branchify._utils.introspect import private_copy
 from branchify.core.classifier import classifier_layers
 from branchify.core.info import ModelInfo
+from branchify.core.norms import batch_norms
 from branchify.core.seen import SeenImages
 from branchify.core.task import Task
 from branchify.data.digests import digests_of
@@ -23,6 +24,7 @@ from branchify.workflows.train.setup.classes import fit_to_labels
 from branchify.workflows.train.setup.prepare import Settings, Setup
 
 _TOLERANCE = 0.02
+_NORM_RENEWALS, _USUAL_MOMENTUM = 20, 0.1
 _FEWEST_TO_FIT = 100  # images. With fewer, the fit generates its inputs
 _FITTED_IMAGES = 1024
 _PROBED_IMAGES, _PROBED_FOR_A_CLASS = 2048, 10
@@ -80,6 +82,7 @@ def make_network(model: nn.Module, branching: Branching, setup: Setup, seed: int
     network = private_copy(model, "cpu")
     if setup.target_scale and (not setup.start.is_trained or branching.init == "fresh"):
         setup.target_scale.fold_into(classifier_layers(network, size))
+    _quicken_norms(network, setup.recipe.steps(len(setup.train)))
     described(network, setup)
     to_bytes(network)  # a model that cannot be saved is refused now, not after an epoch
     return network
@@ -93,6 +96,13 @@ def _branched(model: nn.Module, branching: Branching, setup: Setup, seed: int) -
         options = replace(options, init="inherit")  # which is the start itself
     data = setup.unaugmented(_FITTED_IMAGES) if options.init == "fit" and has_enough else None
     return rewrite(model, replace(options, must_follow=False), data)
+
+
+def _quicken_norms(network: nn.Module, steps: int) -> None:
+    """A momentum meant for long runs would leave the statistics of a short one far behind its weights."""
+    for norm in batch_norms(network):
+        if steps and norm.momentum:
+            norm.momentum = max(norm.momentum, min(_NORM_RENEWALS / steps, _USUAL_MOMENTUM))
 
 
 def described(network: Ensemble, setup: Setup) -> Ensemble:
