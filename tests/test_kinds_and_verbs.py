@@ -189,7 +189,7 @@ OF_MODULES = {
     save: OPTIMIZED,
     transform: OPTIMIZED
     | {"predictor": "calibrated.*Transform its", "stack": "stack.*member"}
-    | dict.fromkeys(("ensemble", "early exit"), "ensemble.*made from"),
+    | {"ensemble": "ensemble.*made from", "early exit": "early exit.*made from"},
     audit: OPTIMIZED,
     train: OPTIMIZED | {"stack": "stack.*distil"},
     stack: OPTIMIZED | {"stack": "a stack.*members"},

@@ -45,6 +45,7 @@ class ModelInfo:
     ignored_value: int | None = None  # that of their unlabelled pixels
     calibration: dict[str, Any] | None = None  # what `calibrate` promised, and on how much data
     learned_from: SeenImages | None = None
+    learned_more: bool | None = None  # it was also made from a model that kept no such record
     chosen_by: SeenImages | None = None  # the images whose labels picked its epoch, weights or exits
     # Models of formats 1 and 2 have these fingerprints of a whole data set in place of the two records.
     held_out_from: str | None = None  # if `train` had to divide the data
@@ -99,7 +100,12 @@ class ModelInfo:
     def having_seen(self, *others: "ModelInfo") -> "ModelInfo":
         """For a model that was made from others too, and so owes something to every image that they saw."""
         infos = self, *others
-        return self.with_changes(**{name: all_of(getattr(info, name) for info in infos) for name in _SEEN})
+        records = {name: all_of(getattr(info, name) for info in infos) for name in _SEEN}
+        return self.with_changes(**records, learned_more=any(info.learned_more for info in infos) or None)
+
+    @property
+    def records_all_it_learned(self) -> bool:
+        return self.learned_from is not None and not self.learned_more
 
 
 def input_size_of(model: nn.Module) -> InputSize:

@@ -24,12 +24,14 @@ def agreed_info(infos: Mapping[str, ModelInfo]) -> ModelInfo:
     # The snapshots of a run share one record, which may be of a million images.
     first, *others = {(info.learned_from, info.chosen_by): info for info in infos.values()}.values()
     merged = filled(*infos.values()).having_seen(first, *others) if others else filled(*infos.values())
-    return merged.with_changes(calibration=None, libraries=None)
+    has_gaps = merged.learned_from is not None and not all(i.records_all_it_learned for i in infos.values())
+    return merged.with_changes(learned_more=has_gaps or None, calibration=None, libraries=None)
 
 
 def without_history(info: ModelInfo) -> ModelInfo:
     """Less the images that it saw."""
-    return info.with_changes(learned_from=None, chosen_by=None, held_out_from=None, chosen_on=None)
+    history = ("learned_from", "learned_more", "chosen_by", "held_out_from", "chosen_on")
+    return info.with_changes(**dict.fromkeys(history))
 
 
 def filled(*infos: ModelInfo) -> ModelInfo:

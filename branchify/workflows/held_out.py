@@ -60,7 +60,7 @@ def images_to_fit_on(
     name = _split_called(split, divided, ("val", UNSPLIT))
     if name == "train":
         raise BranchifyError("A model is too sure of its training images to set thresholds on. Use val.")
-    if name == UNSPLIT and info.learned_from is None:
+    if name == UNSPLIT and not info.records_all_it_learned:
         require_word_that_it_is_new(data, split)
     advice = "Give other images. Those of split='test' will do, but are then no longer a test."
     held_out = _without(
@@ -131,7 +131,7 @@ def _learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> s
     """A model without a record is taken to have learned the data's own training images."""
     samples, training = dataset.splits[split], dataset.splits.get("train", []) if split != "train" else []
     learned = _among(ModelInfo().having_seen(*infos).learned_from, samples)
-    if any(info.learned_from is None for info in infos):
+    if not all(info.records_all_it_learned for info in infos):
         learned |= _among(SeenImages.of(digests_of(training)), samples)
     return learned
 

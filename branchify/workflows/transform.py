@@ -76,7 +76,9 @@ def transform(
     source = unwrap(model)
     if isinstance(source, Predictor):
         raise BranchifyError("The model is calibrated. Transform its .model, and calibrate the result.")
-    if isinstance(source, Ensemble | EarlyExit):
+    if isinstance(source, EarlyExit):
+        raise wrong_kind(source, "transform", "Transform the network that it was made from.")
+    if isinstance(source, Ensemble):
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
     if isinstance(source, Stack):
         raise wrong_kind(

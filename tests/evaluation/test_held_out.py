@@ -13,6 +13,7 @@ from branchify import BranchifyError
 from branchify.core.info import ModelInfo
 from branchify.core.seen import SeenImages, all_of
 from branchify.data.digests import digest_of
+from branchify.stacking.agreement import agreed_info
 from tests.evaluation.support import COLOURS, colour_net, described, write_photo
 
 
@@ -68,6 +69,16 @@ def test_a_model_without_a_record_is_not_scored_on_copies_of_the_training_split(
     assert set(branchify.evaluate(having_seen(), tmp_path / "data").names) == names(new, tmp_path / "data")
     branchify.save(having_seen(), file := tmp_path / "model.safetensors")
     assert "Left out: 1 image" in command("evaluate", file, "--data", tmp_path / "data")[1]
+
+
+def test_a_mix_with_one_unrecorded_model_is_not_taken_to_know_all_that_it_learned(tmp_path, command):
+    recorded = having_seen(write_photos(tmp_path / "old", 6, seed=1))
+    write_photos(photos := tmp_path / "photos", 30)
+    infos = {"recorded": ModelInfo.of(recorded), "bare": ModelInfo.of(having_seen())}
+    mixed = agreed_info(infos).attach_to(colour_net())
+    assert calibrated(command, mixed, photos)[0] == 2
+    assert calibrated(command, mixed, photos, "--split", "all")[0] == 0
+    assert calibrated(command, recorded, photos)[0] == 0
 
 
 def test_images_that_chose_are_scored_only_when_their_split_is_named(tmp_path):

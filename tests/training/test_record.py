@@ -80,6 +80,7 @@ def test_weights_without_a_record_get_no_promise_until_the_user_says_that_the_da
     assert train(unsplit, tmp_path / "new", unseen=True, **options).predictor is not None
     again = train(unsplit, tmp_path / "again", tmp_path / "new", epochs=0)
     assert again.predictor is not None and len(again.evaluation.names) == 60
+    assert not ModelInfo.of(again.model).records_all_it_learned
 
     branchify.save(tiny_net(), tmp_path / "again/model.safetensors")
     with pytest.raises(BranchifyError, match="calibrated for another model"):
@@ -91,6 +92,7 @@ def test_a_librarys_weights_with_a_new_last_layer_ask_nothing(unsplit, tmp_path,
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
     result = train(unsplit, tmp_path, "test_resnet", pretrained=True, epochs=0, n=1, input_size=(3, 16, 16))
     assert result.evaluation.split == "val" and result.predictor is not None
+    assert ModelInfo.of(result.model).records_all_it_learned
 
 
 def test_a_promise_counts_groups(unsplit, tmp_path):

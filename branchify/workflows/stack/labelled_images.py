@@ -104,7 +104,7 @@ class Roles:
 def roles_in(dataset: LabelledData, data: str, infos: Sequence[ModelInfo], split: str | None) -> Roles:
     """Test images only score. Without any, half of the other held-out images do."""
     divided = as_it_was_divided(dataset, infos, None)
-    is_known = (i.learned_from is not None or (divided.was_divided and i.held_out_from) for i in infos)
+    is_known = (i.records_all_it_learned or (divided.was_divided and i.held_out_from) for i in infos)
     if UNSPLIT in dataset.splits and not all(is_known):
         require_word_that_it_is_new(data, split)
     names = [name for name in divided.splits if name != "train"]

@@ -96,6 +96,7 @@ def distilled(
     kept = 0 if is_no_gain else -1
     lessons = ModelInfo(
         learned_from=SeenImages.of(digests_of(samples)),
+        learned_more=not info.records_all_it_learned,
         chosen_by=trials.chosen_by,
     )
     student = (

@@ -110,11 +110,13 @@ def described(network: Ensemble, setup: Setup) -> Ensemble:
     info, dataset, validation = ModelInfo.of(network), setup.dataset, setup.validation
     learned = dataset.splits["train"] + validation.samples * validation.may_be_learned
     picks_snapshots = setup.cycles is not None and setup.cycles.window > 0
+    teachers = [ModelInfo.of(setup.teacher.model)] if setup.teacher else []
+    sources = [setup.start.seen, *teachers] if setup.start.is_trained else teachers
     own = ModelInfo(
         learned_from=SeenImages.of(digests_of(learned)),
+        learned_more=not all(source.records_all_it_learned for source in sources),
         chosen_by=chosen_by_validation(setup).chosen_by if picks_snapshots else None,
     )
-    teachers = [ModelInfo.of(setup.teacher.model)] if setup.teacher else []
     info = info.having_seen(own, setup.start.seen, *teachers).with_changes(
         class_names=dataset.classes,
         preprocessing=setup.preprocessing,

@@ -31,7 +31,9 @@ def validation_images(
     dataset: LabelledData, trained: Sequence[ModelInfo], said_unseen: bool, must_choose: bool
 ) -> ValidationImages:
     """`trained` describes each trained model that the run owes something to."""
-    has_no_record = any(i.learned_from is None and i.held_out_from != dataset.fingerprint for i in trained)
+    has_no_record = not all(
+        i.records_all_it_learned or i.held_out_from == dataset.fingerprint for i in trained
+    )
     for split in ("val",) if must_choose else ("val", "test"):
         if split in dataset.splits and (samples := unseen_by(trained, dataset, split)):
             left_out = len(dataset.splits[split]) - len(samples) + dataset.left_out.get(split, 0)
