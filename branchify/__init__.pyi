@@ -4,7 +4,6 @@ from . import schedules as schedules
 from . import stacking as stacking
 from .cost.audit import audit as audit
 from .cost.report import Report as Report
-from .decide.calibrate import calibrate as calibrate
 from .decide.exit_thresholds import early_exit as early_exit
 from .engines.export import export as export
 from .engines.optimize import optimize as optimize
@@ -20,6 +19,7 @@ from .nn.predictor import Predictor as Predictor
 from .nn.stack import Stack as Stack
 from .rewrite.analyse.rules.custom import register_rule as register_rule
 from .workflows.transform import transform as transform
+from .workflows.calibrate import calibrate as calibrate
 from .workflows.evaluate.evaluate import evaluate as evaluate
 from .workflows.predict.predict import predict as predict
 from .workflows.predict.predict import preprocess as preprocess

@@ -12,7 +12,7 @@ from branchify.cli.output import print_json, print_text
 
 
 def calibrate(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a saved model.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help=flags.RUN_HELP)],
     data: flags.Data,
     split: Annotated[str | None, typer.Option(help="val, test or all.", show_default="val, else all")] = None,
     risk: Annotated[float, typer.Option(help="The most errors among accepted images, as a share.")] = 0.05,
@@ -20,7 +20,10 @@ def calibrate(
     per_class: Annotated[bool, flags.switch("Keep the coverage in each class.", "--per-class")] = False,
     turn_away: Annotated[float, typer.Option(help="The share of known images to take for unknown.")] = 0.05,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The predictor.", show_default="in the run's folder")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The predictor: .onnx for an ONNX file.", show_default="in the run's folder"
+        ),
     ] = None,
     overwrite: flags.Overwrite = False,
     batch_size: flags.BatchSize = 64,

@@ -69,7 +69,7 @@ def without_seen(batches: Iterable[Batch], chosen_by: SeenImages | None) -> Iter
     for batch in batches:
         if chosen_by and any(is_seen := chosen_by.holds(digests_of_inputs(batch.inputs))):
             is_new, left_out = ~torch.tensor(is_seen), left_out + sum(is_seen)
-            batch = Batch(batch.inputs[is_new], batch.required_labels()[is_new])
+            batch = Batch(batch.inputs[is_new], None if batch.labels is None else batch.labels[is_new])
         kept += len(batch.inputs)
         yield batch
     if left_out and not kept:

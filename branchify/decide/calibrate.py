@@ -1,4 +1,4 @@
-"""`branchify.calibrate`: from a classifier and validation data to a module that decides."""
+"""From a classifier and validation data to a module that decides."""
 
 import warnings
 from collections.abc import Mapping
@@ -31,35 +31,26 @@ TURN_AWAY = 0.05
 _USUAL_RISKS = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
 
 
-def calibrate(
+def checked_promises(
+    risk: float | None, coverage: float | None, turn_away: float | None
+) -> tuple[float | None, float | None, float | None]:
+    return (
+        None if risk is None else check_fraction("risk", risk),
+        None if coverage is None else check_fraction("coverage", coverage),
+        None if turn_away in (None, 0) else check_fraction("turn_away", turn_away),
+    )
+
+
+def fit_predictor(
     model: nn.Module,
     data: Batches,
-    risk: float | None = 0.05,
-    coverage: float | None = 0.9,
-    *,
+    risk: float | None,
+    coverage: float | None,
     per_class: bool = False,
     turn_away: float | None = TURN_AWAY,
 ) -> Predictor:
-    """A module that gives `label`, `probs`, `confidence`, `accept`, `label_set`, `novelty` and `known`.
-
-    The promises hold for new inputs from the same source as `data`, and not under shift.
-
-    Args:
-        model: Any classifier: plain, branched, stacked, with early exit or optimized. It is left untouched.
-        data: Batches of (inputs, labels) that the model was not trained on. They are read once.
-        risk: With 95% confidence, at most this share of the accepted inputs is wrong. None accepts all
-            that are known.
-        coverage: The share of inputs whose `label_set` holds the true class. None keeps every class in it.
-        per_class: Whether `coverage` must hold for each class, and not only on average.
-        turn_away: The share of inputs like `data` that may be taken for unknown. The higher it is, the more
-            unknown inputs are caught. With None or 0 every input is known.
-
-    Raises:
-        BranchifyError: The data is too little for a promise, or the model is not a classifier.
-    """
-    risk = None if risk is None else check_fraction("risk", risk)
-    coverage = None if coverage is None else check_fraction("coverage", coverage)
-    turn_away = None if turn_away in (None, 0) else check_fraction("turn_away", turn_away)
+    """`branchify.calibrate`, for a module."""
+    risk, coverage, turn_away = checked_promises(risk, coverage, turn_away)
     source = unwrap(model)
     network, (first, batches) = _network_of(source), first_and_all(data)
     task = task_of(network, first.inputs, assumed="multiclass")
@@ -70,14 +61,16 @@ def calibrate(
     predictor = Predictor(network, example.logits.shape[1], task.gives_probabilities).eval()
     predictor.feature_paths = feature_paths(network, size)
     predictor.set_thresholds = predictor.set_thresholds.to(device := first_weight(network).device)
-    evidence = _evidence(predictor, without_seen(batches, info.chosen_by), task)
+    has_labels = first.labels is not None or risk is not None or coverage is not None
+    evidence = _evidence(predictor, without_seen(batches, info.chosen_by), task, has_labels)
     logits, labels = evidence.logits, evidence.labels
     require_enough(len(labels), risk, coverage)
 
     acceptance = evidence.acceptance(risk, turn_away)
     _take_on(predictor, acceptance, evidence.has_energy, device)
-    predictor.temperature = calibrating_temperature(logits, labels)
-    _fit_confidence(predictor, acceptance.scores.sureness, ~evidence.is_wrong)
+    if has_labels:  # without them, `confidence` is the top probability
+        predictor.temperature = calibrating_temperature(logits, labels)
+        _fit_confidence(predictor, acceptance.scores.sureness, ~evidence.is_wrong)
     thresholds = predictor.set_thresholds.cpu()
     if coverage is not None:
         thresholds = sets.fit_set_thresholds(logits, labels, coverage, per_class, info.class_names)
@@ -93,7 +86,7 @@ def calibrate(
         "temperature": predictor.temperature,
         "score": predictor.score,
         "accepted": acceptance.share,
-        "accepted_by_risk": _accepted_by_risk(evidence, risk, turn_away),
+        "accepted_by_risk": _accepted_by_risk(evidence, risk, turn_away) if has_labels else [],
         "set_size": set_sizes.double().mean().item(),
         "novelty": list(mean_and_spread(acceptance.scores.novelty)),  # by which `evaluate` knows this data
     }
@@ -102,7 +95,7 @@ def calibrate(
         warnings.warn(
             f"No input will be accepted: {len(labels):,} validation inputs, {errors:.1%} of them wrong, do "
             f"not prove risk={risk} at any confidence. {what_can_be_proved(calibration)}",
-            stacklevel=2,
+            stacklevel=3,
         )
     return info.with_changes(calibration=calibration).attach_to(predictor)
 
@@ -115,12 +108,18 @@ def what_can_be_proved(calibration: Mapping[str, Any]) -> str:
     return f"Nor do they prove a risk of {_USUAL_RISKS[-1]:.0%}. Check the labels and the preprocessing."
 
 
-def require_enough(count: int, risk: float | None, coverage: float | None, unit: str = "inputs") -> None:
+def fewest_inputs(risk: float | None, coverage: float | None) -> dict[str, int]:
+    """For each promise."""
     needs = {}
     if risk is not None:
         needs[f"risk={risk}"] = risk_control.fewest_inputs(check_fraction("risk", risk))
     if coverage is not None:
         needs[f"coverage={coverage}"] = sets.fewest_inputs(check_fraction("coverage", coverage))
+    return needs
+
+
+def require_enough(count: int, risk: float | None, coverage: float | None, unit: str = "inputs") -> None:
+    needs = fewest_inputs(risk, coverage)
     promise = max(needs, key=lambda name: needs[name], default=None)
     if promise and count < needs[promise]:
         raise BranchifyError(
@@ -156,12 +155,13 @@ def _network_of(source: nn.Module) -> nn.Module:
     return private_copy(source).eval() if has_weights(source) else source
 
 
-def _evidence(predictor: Predictor, batches: Batches, task: Task) -> Evidence:
+def _evidence(predictor: Predictor, batches: Batches, task: Task, has_labels: bool) -> Evidence:
     logits, labels, features, lowest, highest = [], [], [], inf, -inf
     for batch, answer in answers(predictor, batches, task):
         lowest, highest = min(lowest, answer.logits.min().item()), max(highest, answer.logits.max().item())
         logits.append(class_logits(answer.logits).cpu())
-        labels.append(class_indices(batch.required_labels(), *logits[-1].shape))
+        given = batch.required_labels() if has_labels else logits[-1].argmax(1)
+        labels.append(class_indices(given, *logits[-1].shape))
         features += [] if answer.features is None else [answer.features.float().cpu()]
     if task == Task("multilabel") and 0 <= lowest < highest <= 1:
         raise BranchifyError(

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
+from branchify.core.answer import Decision
 from branchify.core.outputs import map_outputs
 from branchify.engines.capture import batch_of, doubtful_batch
 from branchify.engines.interface import Structure, Tensors, tensors_in
@@ -20,6 +22,7 @@ TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 0.02, tor
 # A few times what rounding does to a layer's output, as a share of its typical size.
 _ROUNDING = {torch.float64: 2e-15, torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 _SHAKES = 4  # draws of noise; each is run with both signs
+_LEAST_SCALE, _NOVELTY_SCALE = 1e-12, 10.0
 _ADVICE = "Its forward must not depend on the batch size. If you chose a dtype, try a wider one."
 
 
@@ -30,7 +33,8 @@ class Reference:
         require_batches(example)
         self.module, self._example = module, example
         self._cases: list[tuple[Tensors, Tensors]] = []
-        self.structure = Structure(self._add_case(example))
+        output = self._add_case(example)
+        self.structure, self._least_scales = Structure(output), _least_scales(output)
         is_blank = bool((example[0] == example[0].flatten()[0]).all())
         for size in dict.fromkeys((1, 3, len(example[0]) if is_blank else 1)):
             self._add_noisy_case(size)
@@ -80,7 +84,9 @@ class Reference:
                     )
                 shaken = partial(self._shaken, inputs, index)
                 if expected.is_floating_point():
-                    errors.append(_check_numbers(found, expected, shaken, tolerance, place))
+                    errors.append(
+                        _check_numbers(found, expected, shaken, tolerance, place, self._least_scales[index])
+                    )
                 else:
                     _check_decisions(found, expected, shaken, tolerance, place)
         return max(errors)
@@ -136,11 +142,18 @@ def _shake_output(
     return map_outputs(shake, output)
 
 
-def _gap(found: Tensor, expected: Tensor) -> float:
+def _least_scales(output: object) -> list[float]:
+    """For each tensor. A novelty is in standard deviations from a mean, and may lie at 0 by chance."""
+    parts = pytree.tree_leaves(output, lambda part: isinstance(part, Decision))
+    novelties = {id(part.novelty) for part in parts if isinstance(part, Decision)}
+    return [_NOVELTY_SCALE if id(tensor) in novelties else _LEAST_SCALE for tensor in tensors_in(output)]
+
+
+def _gap(found: Tensor, expected: Tensor, least_scale: float = _LEAST_SCALE) -> float:
     if not expected.numel():
         return 0
     found, expected = _exact(found), _exact(expected)
-    return float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
+    return float((found - expected).abs().max() / expected.abs().max().clamp(min=least_scale))
 
 
 def _exact(x: Tensor) -> Tensor:
@@ -148,11 +161,16 @@ def _exact(x: Tensor) -> Tensor:
 
 
 def _check_numbers(
-    found: Tensor, expected: Tensor, shaken: Callable[[float], Tensor], tolerance: float, place: str
+    found: Tensor,
+    expected: Tensor,
+    shaken: Callable[[float], Tensor],
+    tolerance: float,
+    place: str,
+    least_scale: float,
 ) -> float:
     """An output that magnifies the model's own rounding may differ by as much as that moves it."""
-    gap = _gap(found, expected)
-    if gap <= tolerance or gap <= _gap(shaken(_ROUNDING[expected.dtype]), expected):
+    gap = _gap(found, expected, least_scale)
+    if gap <= tolerance or gap <= _gap(shaken(_ROUNDING[expected.dtype]), expected, least_scale):
         return gap
     raise BranchifyError(
         f"{place} differs from the model by {gap:.2g} of its largest output, above {tolerance:g}. {_ADVICE}"

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,13 @@ from branchify.engines.int8 import MAX_DROP, Quantizer
 from branchify.engines.int8_change import Int8Change
 from branchify.engines.interface import output_names, tensors_in, with_plain_containers
 from branchify.engines.onnx_engines import OnnxRuntime
-from branchify.engines.onnx_files import INFO_KEY, open_onnx
+from branchify.engines.onnx_files import metadata_of, open_onnx
 from branchify.engines.onnx_graph import fits_in_onnx, require_onnx, to_onnx
 from branchify.engines.served import Outputs, Served, has_members
 from branchify.engines.staged import exits_early
 from branchify.errors import BranchifyError, summarise
 
 INT8_KEY, EXITS_KEY = "int8", "early_exit"
-_CLIENT_KEYS = ("class_names", "preprocessing", "pixel_range", "task")
 
 
 def export(
@@ -76,31 +75,45 @@ def export(
     if int8 is not None and not is_onnx:
         raise BranchifyError("int8 needs a file that ends in .onnx.")
     quantizer = None if int8 is None else Quantizer(source, int8, size, max_drop)
+    content, gap = exported(source, file.suffix.lower(), size, members, quantizer)
+    if quantizer:
+        with ordinary_modes(torch.device("cpu")):
+            content, gap = _with_its_change(file, content, quantizer)
+    write_atomically(file, content)
+    return gap
+
+
+def exported(
+    source: nn.Module, suffix: str, size: InputSize, members: bool = False, quantizer: Quantizer | None = None
+) -> tuple[bytes, float]:
+    """The file's content, and its largest error before INT8, whose change the caller measures."""
+    gap = 0.0
     with ordinary_modes(torch.device("cpu")):
         served = Served(private_copy(source, "cpu").float(), members)
         example = torch.randn(1, *size, generator=torch.Generator().manual_seed(0))
         reference = Reference(served, (example,))
-        metadata = _metadata(ModelInfo.of(source).with_changes(task=_known_task(served.model, example)), size)
+        metadata = metadata_of(
+            ModelInfo.of(source).with_changes(task=_known_task(served.model, example)), size
+        )
         try:
             with quietly():
                 if exits_early(source):
                     content, run = _as_staged_onnx(served, example, reference, metadata, quantizer)
                 else:
-                    content, run = (_as_onnx if is_onnx else _as_pt2)(served, example, reference, metadata)
+                    content, run = (_as_onnx if suffix == ".onnx" else _as_pt2)(
+                        served, example, reference, metadata
+                    )
         except BranchifyError:
             raise
         except Exception as error:
             raise BranchifyError(
-                f"The model cannot be written as {file.suffix} ({summarise(error.__cause__ or error)}). "
+                f"The model cannot be written as {suffix} ({summarise(error.__cause__ or error)}). "
                 "Try the other format, or replace that operation."
             ) from error
         if not (quantizer and exits_early(source)):  # those stages were checked, and quantized, one by one
             gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
             content = quantizer.quantized(content) if quantizer else content
-        if quantizer:
-            content, gap = _with_its_change(file, content, quantizer)
-    write_atomically(file, content)
-    return gap
+    return content, gap
 
 
 def _checked_destination(path: object) -> Path:
@@ -135,14 +148,6 @@ def _known_task(model: nn.Module, example: Tensor) -> Task | None:
     return None
 
 
-def _metadata(info: ModelInfo, size: InputSize) -> dict[str, str]:
-    """The model's record at the exported size, as JSON. What a client needs most has keys of its own."""
-    preprocessing = info.preprocessing and replace(info.preprocessing, input_size=size)
-    record = info.with_changes(input_size=size, preprocessing=preprocessing).to_dict()
-    entries = {name: record[name] for name in _CLIENT_KEYS if name in record}
-    return {name: json.dumps(value, default=str) for name, value in (entries | {INFO_KEY: record}).items()}
-
-
 def _as_onnx(
     served: Served, example: Tensor, reference: Reference, metadata: dict[str, str]
 ) -> tuple[bytes, Runner]:
@@ -163,7 +168,7 @@ def _as_staged_onnx(
 
     graph, quick = staged_onnx(served.model, example, _names(reference.run((example,))), quantizer)
     if quantizer:  # further inputs have chosen the exits
-        metadata = _metadata(ModelInfo.of(quick), tuple(example.shape[1:]))
+        metadata = metadata_of(ModelInfo.of(quick), tuple(example.shape[1:]))
     for key, value in (metadata | {EXITS_KEY: json.dumps(quick.fitted)}).items():
         graph.metadata_props.add(key=key, value=value)
     content = graph.SerializeToString()
@@ -185,7 +190,7 @@ def int8_change_of(file: Path) -> Int8Change:
 def noted_in(file: Path, key: str) -> Any:
     import onnx
 
-    return json.loads({entry.key: entry.value for entry in onnx.load(file).metadata_props}[key])
+    return json.loads({entry.key: entry.value for entry in onnx.load(file).metadata_props}.get(key, "null"))
 
 
 def _names(outputs: Outputs) -> list[str]:

@@ -34,7 +34,12 @@ class Quantizer:
     """Reads the data once: its first inputs set the ranges, and the others measure the change."""
 
     def __init__(
-        self, model: nn.Module, data: Batches, size: tuple[int, ...], max_drop: float = MAX_DROP
+        self,
+        model: nn.Module,
+        data: Batches,
+        size: tuple[int, ...],
+        max_drop: float = MAX_DROP,
+        range_inputs: int = RANGE_INPUTS,
     ) -> None:
         if isinstance(model, Predictor):
             raise BranchifyError(
@@ -45,13 +50,13 @@ class Quantizer:
         self._max_drop = check_number("max_drop", max_drop)
         batches = (_checked(batch, size) for batch in first_and_all(data)[1])
         first: list[Batch] = []
-        while _count(first) < 2 * RANGE_INPUTS and (batch := next(batches, None)):
+        while _count(first) < 2 * range_inputs and (batch := next(batches, None)):
             first.append(batch)
         if _count(first) < 2:
             raise BranchifyError(
                 "int8 needs inputs to set the ranges, and others to check. Give some hundreds."
             )
-        self.for_ranges, rest = _divided(first, min(_count(first) // 2, RANGE_INPUTS))
+        self.for_ranges, rest = _divided(first, min(_count(first) // 2, range_inputs))
         self._held_out: Batches = chain(rest, batches)
 
     def held_out(self) -> Iterator[Batch]:

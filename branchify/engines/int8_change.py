@@ -70,7 +70,7 @@ def measure_change(model: nn.Module, quantized: nn.Module, data: Batches, task: 
         found, expected = (_as_given(one.logits, task) for one in (rounded, exact))
         gap = max(gap, float((found - expected).abs().max()))
         largest = max(largest, float(expected.abs().max()))
-        following.append(observe(rounded, _as_labels(exact, task), task))
+        following.append(observe(rounded, as_labels(exact, task), task))
         if batch.labels is not None:
             before.append(_observed(exact, batch, task))
             after.append(_observed(rounded, batch, task))
@@ -86,8 +86,8 @@ def measure_change(model: nn.Module, quantized: nn.Module, data: Batches, task: 
         agreement=_accuracy(own),
         accuracy=_accuracy(new),
         float_accuracy=_accuracy(old),
-        score=headline(new or own),
-        drop=_drop(old, new) if new else _drop_without_labels(own),
+        score=(main := headline(new or own)),
+        drop=score_drop(main, old[main], new[main]) if new else _drop_without_labels(own),
         has_labels=bool(new),
     )
 
@@ -96,7 +96,7 @@ def _as_given(logits: Tensor, task: Task) -> Tensor:
     return task.probabilities(logits) if task.gives_probabilities else logits
 
 
-def _as_labels(answer: Answer, task: Task) -> Tensor:
+def as_labels(answer: Answer, task: Task) -> Tensor:
     decisions = task.decisions(answer.logits)
     if decisions is None:
         return answer.logits
@@ -104,7 +104,7 @@ def _as_labels(answer: Answer, task: Task) -> Tensor:
 
 
 def _observed(answer: Answer, batch: Batch, task: Task) -> Observation:
-    labels, like = batch.required_labels(), _as_labels(answer, task)
+    labels, like = batch.required_labels(), as_labels(answer, task)
     if labels.numel() == like.numel():  # loaders give classes as floats, or in a column
         labels = labels.reshape(like.shape).to(torch.long if task.kind == "multiclass" else like.dtype)
     try:
@@ -117,11 +117,17 @@ def _accuracy(scores: dict[str, float]) -> float | None:
     return next((scores[name] for name in _ACCURACIES if name in scores), None)
 
 
-def _drop(old: dict[str, float], new: dict[str, float]) -> float:
-    name = headline(new)
+def score_drop(name: str, old: float, new: float) -> float:
+    """What a main score loses. For an RMSE, the share by which it grows."""
     if name != "rmse":
-        return old[name] - new[name]
-    return new[name] / old[name] - 1 if old[name] else inf if new[name] else 0
+        return old - new
+    return new / old - 1 if old else inf if new else 0
+
+
+def agreement_in(own: dict[str, float]) -> float:
+    """From a model's scores against `as_labels` of another: the share of answers that are the same."""
+    share = _accuracy(own)
+    return 1 - _drop_without_labels(own) if share is None else share
 
 
 def _drop_without_labels(own: dict[str, float]) -> float:

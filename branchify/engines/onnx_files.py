@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from branchify._utils.checks import InputSize
 from branchify.core.answer import Answer, Decision
 from branchify.core.info import ModelInfo
 from branchify.core.task import Task
@@ -20,6 +21,7 @@ from branchify.errors import BranchifyError, summarise
 INFO_KEY = "branchify.info"
 FEATURES = "branchify.features"  # the output that a graph has while it is calibrated
 _FIRST_DECISIONS = set(Decision._fields) - {"known"}
+_CLIENT_KEYS = ("class_names", "preprocessing", "pixel_range", "task")
 _FIRST_RELEASE_KEYS = ("class_names", "preprocessing")
 
 
@@ -83,6 +85,14 @@ class _FileGraph:
 
 def _shown_task(graph: _FileGraph, inputs: Tensor) -> Task:
     return task_in_graph(graph.path, Answer.of(graph(inputs.cpu()).output, Task(), len(inputs)).logits)
+
+
+def metadata_of(info: ModelInfo, size: InputSize) -> dict[str, str]:
+    """The model's record at the exported size, as JSON. What a client needs most has keys of its own."""
+    preprocessing = info.preprocessing and replace(info.preprocessing, input_size=size)
+    record = info.with_changes(input_size=size, preprocessing=preprocessing).to_dict()
+    entries = {name: record[name] for name in _CLIENT_KEYS if name in record}
+    return {name: json.dumps(value, default=str) for name, value in (entries | {INFO_KEY: record}).items()}
 
 
 def _read_info(path: Path, metadata: dict[str, str]) -> ModelInfo:

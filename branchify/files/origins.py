@@ -60,7 +60,7 @@ def saved_model_file(given: str | os.PathLike[str]) -> Path:
 
 
 _NOT_A_SAVED_MODEL = {
-    Origin.ONNX: "is an ONNX file, which only predict and evaluate take. "
+    Origin.ONNX: "is an ONNX file, which only predict, evaluate and calibrate take. "
     "Give the run or the saved model that it was exported from.",
     Origin.PROGRAM: "is a .pt2 file, and opening it could run code in it. "
     "Give the run, the saved model or an ONNX file instead.",

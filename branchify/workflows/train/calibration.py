@@ -7,7 +7,7 @@ from branchify._utils.atomic import write_atomically
 from branchify.core.info import ModelInfo
 from branchify.data.images import Images
 from branchify.data.samples import Sample
-from branchify.decide.calibrate import calibrate, require_enough
+from branchify.decide.calibrate import fit_predictor, require_enough
 from branchify.errors import BranchifyError
 from branchify.files.run_files import RunFiles
 from branchify.files.saving import to_bytes
@@ -44,7 +44,7 @@ def write_predictor(model: Ensemble, setup: Setup, run: RunFiles) -> None:
     # The summary of the run says how much is accepted, even if that is nothing.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No input will be accepted")
-        predictor = calibrate(model, images.normalised(batch_size), RISK, COVERAGE)
+        predictor = fit_predictor(model, images.normalised(batch_size), RISK, COVERAGE)
     write_atomically(run.predictor_file, to_bytes(predictor, notes=run.tie_to(run.model_file)))
 
 
