@@ -20,6 +20,8 @@ from .nn.stack import Stack as Stack
 from .rewrite.analyse.rules.custom import register_rule as register_rule
 from .workflows.transform import transform as transform
 from .workflows.calibrate import calibrate as calibrate
+from .workflows.deploy.deploy import deploy as deploy
+from .workflows.deploy.result import Deployment as Deployment
 from .workflows.evaluate.evaluate import evaluate as evaluate
 from .workflows.predict.predict import predict as predict
 from .workflows.predict.predict import preprocess as preprocess

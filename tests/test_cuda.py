@@ -1,6 +1,7 @@
 """What users do on a GPU, through public names. `make test-zoo` runs the same steps on a CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,3 +149,10 @@ def test_early_exit_and_export_start_from_the_device(trained, device, tmp_path):
     assert fast(images.to(device)).argmax(1).tolist() == labels.tolist()
     branchify.export(ensemble, tmp_path / "model.pt2")
     assert_close(torch.export.load(tmp_path / "model.pt2").module()(images), ensemble.cpu()(images), **TF32)
+
+
+def test_deploy_takes_a_model_on_the_device_and_writes_a_file_for_the_cpu(trained, photos, tmp_path):
+    result = branchify.deploy(trained, photos, tmp_path / "model.onnx", risk=0.2, split="all", max_drop=0.1)
+    assert {"model 1", "model 1, INT8"} <= {candidate.name for candidate in result.candidates}
+    rows = list(branchify.predict(result.out, photos))
+    assert sum(row.prediction == Path(row.image).parent.name for row in rows) >= 54

@@ -15,6 +15,7 @@ from typer.core import TyperCommand, TyperGroup
 from branchify.cli.audit import audit
 from branchify.cli.bench import bench
 from branchify.cli.calibrate import calibrate
+from branchify.cli.deploy import deploy
 from branchify.cli.evaluate import evaluate
 from branchify.cli.export import export
 from branchify.cli.output import BAD_INPUT, flags_by_keyword, print_notice
@@ -41,7 +42,7 @@ class _Command(_PlainSwitches, TyperCommand): ...
 
 
 app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False)
-for command in (audit, train, calibrate, evaluate, predict, stack, export, bench):
+for command in (audit, train, deploy, calibrate, evaluate, predict, stack, export, bench):
     app.command(cls=_Command)(command)
 
 

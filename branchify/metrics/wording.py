@@ -2,6 +2,7 @@
 
 TITLES = {
     "accuracy": "Accuracy",
+    "agreement": "Agreement",
     "balanced_accuracy": "Balanced accuracy",
     "mean_average_precision": "Mean average precision",
     "macro_f1": "Macro F1",

@@ -55,8 +55,9 @@ class Series:
     name: str
     x: Sequence[float]
     y: Sequence[float]
-    style: Literal["line", "marked", "dots", "guide"] = "line"
+    style: Literal["line", "marked", "dots", "guide", "points", "ring", "wide ring"] = "line"
     colour: int = 0  # by default its position, which is also its model's
+    titles: Sequence[str] = ()  # of its points
 
     @property
     def points(self) -> list[tuple[float, float]]:

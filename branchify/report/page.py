@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 
 from branchify._utils.text import counted, visible
 from branchify.metrics.evaluation import Evaluation, headline
@@ -27,17 +26,11 @@ def page_of(
     evaluation: Evaluation, models: Sequence[str], data: str, pictures: Sequence[Pictures], advice: str = ""
 ) -> bytes:
     """`pictures` are those of the evaluation's mistakes. `advice` stands above all else."""
-    import jinja2
-
     document = evaluation.to_dict()
     columns = tables.side_by_side(document)
     figures = (tables.scores, tables.abstaining, tables.promises, tables.novelty)
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["visible"] = visible
-    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
-    page = template.render(
+    return rendered(
+        "page.html",
         models=models,
         data=data,
         advice=advice,
@@ -54,7 +47,21 @@ def page_of(
         pictures=pictures,
         colours=mask_colours(evaluation.classes) if evaluation.pixel_tally else {},
     )
-    return page.encode(errors="backslashreplace")
+
+
+def rendered(template: str, **values: object) -> bytes:
+    """A page of this package, in the one layout. Every value is escaped."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("branchify", "report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["visible"] = visible
+    return environment.get_template(template).render(values).encode(errors="backslashreplace")
 
 
 def _headlines(document: tables.Document) -> list[tuple[str, str, str]]:

@@ -36,7 +36,7 @@ def promises(calibration: tables.Document) -> Iterator[str]:
     if share := calibration["turn_away"]:
         yield f"It turns away images of other things as unknown, and with them {share:.1%} of known ones."
     else:
-        yield "It turns no image away as unknown. That takes a turn_away above 0, and more images than these."
+        yield "It turns no image away as unknown. That takes more images, and a share to turn away."
     if coverage := calibration["coverage"]:
         yield (
             f"Its sets have {calibration['set_size']:.1f} classes on average, and hold the true one for "

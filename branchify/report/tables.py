@@ -97,11 +97,11 @@ def _on_promises(model: str, own: Document) -> Iterator[str]:
         yield f"{model} clearly misses its promised coverage here."
 
 
-def accepted_by_risk(calibration: Document) -> Table:
+def accepted_by_risk(calibration: Document) -> Table | None:
     """Of a predictor's record."""
     rows = calibration["accepted_by_risk"]
     risks, shares = [f"{100 * row['risk']:g}%" for row in rows], [f"{row['accepted']:.0%}" for row in rows]
-    return Table(["At a risk of", *risks], [["It would accept", *shares]])
+    return Table(["At a risk of", *risks], [["It would accept", *shares]]) if rows else None
 
 
 def novelty(columns: Columns) -> Table | None:

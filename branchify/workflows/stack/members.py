@@ -40,7 +40,7 @@ class ReadingOptions:
     ema: bool | None = None
     key: str | None = None
     num_classes: int | None = None
-    source: str | None = None  # package.module:factory, for saved models with layers of the user's own
+    source: str | nn.Module | None = None  # or its factory, for saved models with layers of the user's own
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,8 @@ def open_members(
     files = list_files(given)
     factories = (spec for spec in reading.architectures if not is_file(spec) and not is_library_name(spec))
     saved = {file: model for file in files if reading.key is None and (model := saved_model_of(file))}
-    source = own_layers(reading.source or (next(factories, None) if saved else None))
+    named = next(factories, None) if saved and reading.source is None else reading.source
+    source = named if isinstance(named, nn.Module) else own_layers(named)
     readers = _of_weights_alone([file for file in files if file not in saved], reading, source)
     by_model: dict[Path, Checkpoints] = {}
     by_structure = {_structure(reader.model): reader for reader in readers.values() if saved}

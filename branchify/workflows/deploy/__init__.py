@@ -1,0 +1,1 @@
+"""`deploy`: from models and images to the one ONNX file that is served."""
