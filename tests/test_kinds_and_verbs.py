@@ -183,7 +183,7 @@ OF_MODULES = {
     evaluate: {},
     preprocess: {},
     calibrate: {"optimized predictor": "optimized.*calibrated already.*made from"},
-    early_exit: {"predictor": "calibrated.*before"} | dict.fromkeys(ENGINES, "optimized.*before"),
+    early_exit: {"predictor": "calibrated.*exits first"} | dict.fromkeys(ENGINES, "optimized.*exits first"),
     optimize: OPTIMIZED,
     export: OPTIMIZED,
     save: OPTIMIZED,

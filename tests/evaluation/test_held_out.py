@@ -73,10 +73,10 @@ def test_a_model_without_a_record_is_not_scored_on_copies_of_the_training_split(
 
 def test_a_mix_with_one_unrecorded_model_is_not_taken_to_know_all_that_it_learned(tmp_path, command):
     recorded = having_seen(write_photos(tmp_path / "old", 6, seed=1))
-    write_photos(photos := tmp_path / "photos", 30)
+    write_photos(photos := tmp_path / "photos", 60)
     infos = {"recorded": ModelInfo.of(recorded), "bare": ModelInfo.of(having_seen())}
     mixed = agreed_info(infos).attach_to(colour_net())
-    assert calibrated(command, mixed, photos)[0] == 2
+    assert "--split all" in calibrated(command, mixed, photos)[2]
     assert calibrated(command, mixed, photos, "--split", "all")[0] == 0
     assert calibrated(command, recorded, photos)[0] == 0
 

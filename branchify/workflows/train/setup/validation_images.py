@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from branchify.core.info import ModelInfo
+from branchify.data.digests import digests_of
 from branchify.data.labelled import LabelledData
 from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
@@ -31,9 +32,7 @@ def validation_images(
     dataset: LabelledData, trained: Sequence[ModelInfo], said_unseen: bool, must_choose: bool
 ) -> ValidationImages:
     """`trained` describes each trained model that the run owes something to."""
-    has_no_record = not all(
-        i.records_all_it_learned or i.held_out_from == dataset.fingerprint for i in trained
-    )
+    has_no_record = not all(_knows_what_it_saw_of(dataset, info) for info in trained)
     for split in ("val",) if must_choose else ("val", "test"):
         if split in dataset.splits and (samples := unseen_by(trained, dataset, split)):
             left_out = len(dataset.splits[split]) - len(samples) + dataset.left_out.get(split, 0)
@@ -44,3 +43,10 @@ def validation_images(
         "No image is left to validate on: the start or the teacher was trained on them, or their labels "
         "chose its epoch or weights. Give data with a val split of images that it has not seen."
     )
+
+
+def _knows_what_it_saw_of(dataset: LabelledData, info: ModelInfo) -> bool:
+    """A run on this very data has settled that, even if it began from weights without a record."""
+    if info.records_all_it_learned or info.held_out_from == dataset.fingerprint:
+        return True
+    return info.learned_from is not None and any(info.learned_from.holds(digests_of(dataset.splits["train"])))
