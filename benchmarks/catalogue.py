@@ -1,6 +1,8 @@
 """The classifiers of the installed timm and torchvision, and what kind of network each is."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import timm
@@ -31,12 +33,16 @@ def build(spec: str, **options: Any) -> nn.Module:
 
 
 def build_weightless(spec: str) -> nn.Module:
+    return weightless(partial(build, spec))
+
+
+def weightless(create: Callable[[], nn.Module]) -> nn.Module:
     try:
         with torch.device("meta"):
-            return build(spec)
+            return create()
     except (RuntimeError, NotImplementedError):
         # Some constructors compute with tensors.
-        return build(spec).to("meta")
+        return create().to("meta")
 
 
 def input_size(model: nn.Module) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""Networks that are not image classifiers: segmentation, video, signals and several heads."""
+"""Networks beside the classifiers of timm and torchvision."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,15 @@ from torch import Tensor, nn
 
 SMP_DECODERS = ("Unet", "UnetPlusPlus", "FPN", "DeepLabV3Plus")
 SMP_ENCODERS = ("resnet34", "mobilenet_v2", "efficientnet-b0")
+HUGGING_FACE_FAMILIES = (
+    "ResNet",
+    "ConvNext",
+    "ConvNextV2",
+    "RegNet",
+    "MobileNetV1",
+    "MobileNetV2",
+    "EfficientNet",
+)
 VIDEO_MODELS = ("r3d_18", "mc3_18", "r2plus1d_18", "s3d")
 
 
@@ -105,3 +114,38 @@ def list_targets() -> dict[str, Target]:
     targets["own:resnet18-1d"] = Target("signal", signal_resnet, (12, 1000), (12, 300))
     targets["own:resnet18-two-heads"] = Target("two heads", TwoHeadedResNet, (3, 224, 224), (3, 64, 64))
     return targets
+
+
+def detectors() -> dict[str, Callable[[], nn.Module]]:
+    names = torchvision.models.list_models(torchvision.models.detection)
+    return {
+        f"torchvision:{name}": partial(torchvision.models.get_model, name, weights_backbone=None)
+        for name in names
+    }
+
+
+def hugging_face_network(family: str, **options: object) -> nn.Module:
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(num_labels=1000, **options)
+    return transformers.AutoModelForImageClassification.from_config(config)
+
+
+def hugging_face_networks() -> dict[str, Callable[[], nn.Module]]:
+    """Each family's default configuration, but EfficientNet-B0 in place of B7."""
+    b0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    options = {family: {} for family in HUGGING_FACE_FAMILIES} | {"EfficientNet": b0}
+    return {
+        f"transformers:{name}": partial(hugging_face_network, name, **own) for name, own in options.items()
+    }
+
+
+def left_out() -> dict[str, Callable[[], nn.Module]]:
+    """One of each kind that must be refused."""
+    get_model = torchvision.models.get_model
+    return {
+        "left out:optical flow": partial(get_model, "raft_small"),
+        "left out:quantized": partial(get_model, "quantized_resnet18", quantize=True),
+        "left out:vision transformer": partial(timm.create_model, "vit_tiny_patch16_224"),
+        "left out:Hugging Face's vision transformer": partial(hugging_face_network, "ViT"),
+    }

@@ -5,8 +5,10 @@ The sweep resumes from its output. Delete that to start anew, or pass --again af
 
 import gc
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -16,8 +18,7 @@ from rich.progress import track
 from torch import nn
 
 import branchify
-from benchmarks import catalogue, record
-from benchmarks.targets import list_targets
+from benchmarks import catalogue, record, targets
 from branchify._utils.introspect import default_input_size
 from branchify.rewrite.analyse.rules import is_leaf
 from branchify.rewrite.options import check_options
@@ -25,7 +26,7 @@ from branchify.rewrite.solve.planner import Planner
 from branchify.rewrite.trace.graphs import trace
 
 RESULTS = record.RESULTS / "zoo.json"
-TARGETS = list_targets()
+TARGETS = targets.list_targets()
 MOST_PARAMS = 200_000_000  # for checks with real weights, gradients and an optimiser
 
 
@@ -36,11 +37,31 @@ def smallest_of_each_family(kind: str) -> list[str]:
     return sorted({(row["model"].split(":")[0], row["family"]): row["model"] for row in by_size}.values())
 
 
+def further_networks() -> dict[str, tuple[str, Callable[[], nn.Module]]]:
+    """Each with its kind. The backbones are made of the smallest CNN of each of timm's families."""
+    names = [spec for spec in smallest_of_each_family("cnn") if spec.startswith("timm:")]
+    kinds = {
+        "pyramid": {f"{spec}:pyramid": partial(catalogue.build, spec, features_only=True) for spec in names},
+        "embedding": {f"{spec}:embedding": partial(catalogue.build, spec, num_classes=0) for spec in names},
+        "detector": targets.detectors(),
+        "hugging face": targets.hugging_face_networks(),
+        "left out": targets.left_out(),
+    }
+    return {spec: (kind, build) for kind, builds in kinds.items() for spec, build in builds.items()}
+
+
+FURTHER = further_networks() if RESULTS.exists() else {}
+
+
 def measure(spec: str, earlier: record.Row | None = None, audited: bool = True) -> record.Row:
     """An `earlier` row saves finding out the model's kind and the paper's ratios."""
     earlier = earlier or {}
     if target := TARGETS.get(spec):
         model, family, kind, size = target.build_weightless(), target.family, "target", target.input_size
+    elif further := FURTHER.get(spec):
+        (kind, build), size, audited = further, None, True
+        family = catalogue.family(spec.removesuffix(f":{kind}")) if spec.startswith("timm:") else kind
+        model = build() if kind == "left out" else catalogue.weightless(build)
     else:
         model = catalogue.build_weightless(spec)
         family, kind = catalogue.family(spec), earlier.get("kind") or catalogue.kind(model)
@@ -117,7 +138,7 @@ def main(
     A plan may still fail to build, which only --audit-all shows.
     """
     rows = {row["model"]: row for row in record.read(out)} if out.exists() else {}
-    audited = {spec: True for spec in (*TARGETS, *catalogue.list_specs()) if spec not in rows}
+    audited = {spec: True for spec in (*TARGETS, *FURTHER, *catalogue.list_specs()) if spec not in rows}
     audited |= measured_at(list(rows.values()), again)
     audited = dict.fromkeys(audited, True) if audit_all else audited
     pending = [spec for spec in audited if fnmatch(spec, pattern)]

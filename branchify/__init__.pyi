@@ -11,6 +11,8 @@ from .errors import BranchifyError as BranchifyError
 from .files.saving import load as load
 from .files.saving import save as save
 from .metrics.evaluation import Evaluation as Evaluation
+from .nn.backbone import Backbone as Backbone
+from .nn.detector import Detector as Detector
 from .nn.early_exit import EarlyExit as EarlyExit
 from .nn.ensemble import Ensemble as Ensemble
 from .nn.loss import SelfDistillationLoss as SelfDistillationLoss
@@ -31,11 +33,13 @@ from .workflows.train.train import train as train
 
 # The parts of a model, which pickles name as branchify.X too. They are not public.
 from .core.answer import Decision as Decision
+from .core.records import OutputClasses as OutputClasses
 from .core.task import Task as Task
 from .nn.heads import AttentionHead as AttentionHead
 from .nn.heads import LinearHead as LinearHead
 from .nn.heads import MeanHead as MeanHead
 from .nn.known_features import KnownFeatures as KnownFeatures
+from .nn.hugging_face import HuggingFaceClassifier as HuggingFaceClassifier
 from .nn.layers import GradientHook as GradientHook
 from .nn.layers import GroupedLinear as GroupedLinear
 from .nn.layers import Scope as Scope

@@ -13,7 +13,6 @@ from benchmarks.report.pages import BLUE, ORANGE, measured_on, table
 PLANNING = record.RESULTS / "planning.json"
 # Words of an error message, and how the page names that cause.
 CAUSES = {
-    "no classifier": "no classifier",
     "vision transformer": "a vision transformer",
     "budget cannot be met": "the budget cannot be met",
     "does not run once resized": "a layer hides its width",
@@ -66,7 +65,7 @@ def totals() -> str:
         ]
         for name, measure in (("branchify", gap), ("The paper's formula", paper_gap))
     ]
-    return f"""{within_budget(cnns)} Refused: {refusals(cnns)}.
+    return f"""{within_budget(cnns)}{f" Refused: {refusals(cnns)}." if refusals(cnns) else ""}
 No branch is more than {max(row["share_gap"] for row in done):.1%} from an equal share of either cost.
 
 {table(["Widths", "Both costs within 2%", "Within 1%", "Largest gap"], lines)}"""
@@ -93,6 +92,45 @@ def targets() -> str:
     return f"{within_budget(rows)}\n\n{table(header, lines)}"
 
 
+def backbones() -> str:
+    pyramids, embeddings = of_kind("pyramid"), of_kind("embedding")
+
+    def cells(row: record.Row) -> list[str]:
+        return (
+            [f"`{row['split']}`", f"{gap(row):.1%}"]
+            if "split" in row
+            else [f"refused: {refusals([row])}", ""]
+        )
+
+    lines = [
+        [pyramid["family"], f"`{pyramid['model'].split(':')[1]}`", *cells(pyramid), *cells(embedding)]
+        for pyramid, embedding in zip(pyramids, embeddings, strict=True)
+    ]
+    header = ["Family", "Network", "Pyramid: split", "Largest gap", "Embedding: split", "Largest gap"]
+    return f"{within_budget(pyramids + embeddings)}\n\n{table(header, sorted(lines))}"
+
+
+def detectors_and_hugging_face() -> str:
+    rows = of_kind("detector") + of_kind("hugging face")
+    lines = [
+        [
+            f"`{row['model']}`",
+            f"`{row['split']}`",
+            *(f"{row[key]:.3f}" for key in ("params_ratio", "macs_ratio")),
+        ]
+        for row in branched(rows)
+    ]
+    return f"{within_budget(rows)}\n\n{table(['Network', 'Split', 'Parameters', 'MACs'], lines)}"
+
+
+def left_out() -> str:
+    lines = [
+        [row["model"].partition(":")[2], row["refused"].partition(" Supported")[0]]
+        for row in of_kind("left out")
+    ]
+    return table(["Kind", "The error"], lines)
+
+
 def hybrids() -> str:
     rows = of_kind("hybrid")
     lines = [[name, f"{len(branched(own))} of {len(own)}", refusals(own)] for name, own in by_family(rows)]
@@ -101,7 +139,7 @@ def hybrids() -> str:
 
 def provenance() -> str:
     """A sweep can be repeated in part, so rows differ in their commit and in how they were counted."""
-    rows = [*of_kind("cnn"), *of_kind("hybrid"), *of_kind("target")]
+    rows = [row for row in record.read(zoo.RESULTS) if row["kind"] not in ("other", "left out")]
     lines = []
     for commit in dict.fromkeys(row["environment"]["commit"] for row in rows):
         own = [row for row in rows if row["environment"]["commit"] == commit]

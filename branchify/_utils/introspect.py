@@ -60,6 +60,12 @@ def is_intercepted(module: nn.Module) -> bool:
     return "forward" in vars(module) or any(hook_tables(module))
 
 
+def is_frozen_batch_norm(module: nn.Module) -> bool:
+    """Each library of detectors has a class of its own for this, and all have the same four buffers."""
+    is_alone = not module._modules and not module._parameters
+    return is_alone and module._buffers.keys() == {"weight", "bias", "running_mean", "running_var"}
+
+
 def private_copy(model: M, device: torch.device | str | None = None) -> M:
     """A deep copy with no gradients. On the meta device it takes no memory, whatever the model's size."""
     memo: dict[int, object] = {}
@@ -102,6 +108,10 @@ def eager_copy(model: M, device: torch.device | str | None = None) -> M:
     for module in twin.modules():
         if "_orig_mod" in module._modules:
             vars(module)["forward"] = module._modules["_orig_mod"]
+        if vars(module).get(
+            "_use_kernels"
+        ):  # transformers' train() would choose them anew, which meta cannot
+            vars(module)["_use_kernels"] = False
     return twin
 
 

@@ -36,6 +36,17 @@ def read_batches(data: Batches) -> Iterator[Batch]:
     return (batch for batch in batches if batch.inputs.numel())
 
 
+def read_inputs(data: Batches) -> Iterator[Tensor | list[Tensor]]:
+    """As `read_batches`, or lists of images of any size, with or without targets, as detectors take them."""
+    for number, item in enumerate(_items_in(data)):
+        is_pair = isinstance(item, list | tuple) and item and isinstance(item[0], list | tuple)
+        images = item[0] if is_pair else item
+        is_list = isinstance(images, list | tuple) and all(getattr(one, "ndim", 0) == 3 for one in images)
+        batch = list(images) if is_list else _as_batch(item, number).inputs
+        if len(batch):
+            yield batch
+
+
 def first_and_all(data: Batches) -> tuple[Batch, Iterator[Batch]]:
     """A look at the first batch that does not use it up."""
     batches = read_batches(data)

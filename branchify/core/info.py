@@ -10,6 +10,7 @@ from torch import nn
 
 from branchify._utils.checks import InputSize, check_input_size
 from branchify._utils.introspect import default_input_size
+from branchify.core.detectors import is_detector, usual_image_size
 from branchify.core.preprocessing import Preprocessing
 from branchify.core.seen import SeenImages, all_of
 from branchify.core.task import Task
@@ -115,7 +116,7 @@ def input_size_of(model: nn.Module) -> InputSize:
         planned = getattr(vars(module).get("plan"), "input_size", None)
         if size := info.preprocessing.input_size if info.preprocessing else info.input_size or planned:
             return check_input_size(size)
-    return default_input_size(model)
+    return usual_image_size(model) if is_detector(model) else default_input_size(model)
 
 
 def forget_classes(model: nn.Module) -> None:

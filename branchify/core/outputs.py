@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from branchify.core.records import fields_of
 from branchify.errors import BranchifyError
 
 # Where Hugging Face's classifiers and torchvision's segmentation networks put their answer.
@@ -24,6 +25,8 @@ def main_item(output: Any) -> Any:
         return output[next((key for key in _MAIN_KEYS if key in output), next(iter(output)))]
     if hasattr(output, "logits"):
         return output.logits
+    if held := fields_of(output):
+        return main_item({name: item for name, item in held.items() if item is not None})
     if isinstance(output, tuple | list) and output:
         return output[0]
     raise BranchifyError(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from branchify._utils.checks import check_choice
 from branchify._utils.introspect import first_weight, private_copy
 from branchify.core.answer import Answering
+from branchify.core.detectors import boxes_are_not_read, is_detector
 from branchify.core.endings import within_zero_and_one
 from branchify.core.info import ModelInfo
 from branchify.core.outputs import main_output, map_outputs, with_batch_axis
@@ -31,6 +32,7 @@ def task_of(
         assumed: What the labels or the verb imply, for a model that records nothing. With neither, the
             user is asked about a single output that may be a logit or a number.
     """
+    require_predictions(model)
     if stated is not None:
         check_choice("task", stated, get_args(TaskKind))
     if known := recorded_task(model):
@@ -45,6 +47,13 @@ def task_of(
             "task='multilabel' if it is the logit of a yes or no."
         )
     return shown
+
+
+def require_predictions(model: nn.Module) -> None:
+    if is_detector(model):
+        raise boxes_are_not_read()
+    if getattr(model, "gives_features", False):
+        raise BranchifyError("The model is a backbone, and predicts nothing. Put a head after it first.")
 
 
 def recorded_task(model: nn.Module) -> Task | None:

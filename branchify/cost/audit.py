@@ -43,7 +43,7 @@ def _recorded_size(model: nn.Module, ensemble: nn.Module) -> InputSize:
     plans = [module.plan for module in ensemble.modules() if isinstance(module, Ensemble)]
     info = ModelInfo.of(ensemble)
     return (
-        plans[0].input_size
+        info.input_size or plans[0].input_size  # the plan of a part has that part's size
         if plans
         else input_size_of(ensemble if info.preprocessing or info.input_size else model)
     )

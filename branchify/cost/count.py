@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import CallStack, RunFailed, dry_run
 from branchify._utils.introspect import advice_on_input_size, format_size
+from branchify.cost.detectors import run_all_layers
 from branchify.errors import BranchifyError
 from branchify.nn.plan import Cost
 
@@ -94,7 +95,7 @@ def _count_operations(model: nn.Module, image: Tensor) -> tuple[int | None, int,
         operations.append((stack.current, Cost(macs=macs, activations=outputs[0].numel())))
         return macs
 
-    harness = _Harness(model.__call__)
+    harness = _Harness(partial(run_all_layers, model))
     macs, _ = get_model_complexity_info(
         harness,
         tuple(image.shape[1:]),

@@ -17,11 +17,13 @@ from branchify._utils.checks import InputSize, check_input_size, check_path
 from branchify._utils.introspect import format_size, private_copy
 from branchify.core.answer import without_thresholds
 from branchify.core.batches import Batches
+from branchify.core.detectors import is_detector
 from branchify.core.info import ModelInfo, input_size_of
 from branchify.core.task import Task
 from branchify.core.task_finding import recorded_task, shown_task
 from branchify.engines.capture import capture, ordinary_modes, quietly
 from branchify.engines.checking import TOLERANCES, Reference, Runner
+from branchify.engines.detector_onnx import detector_as_onnx
 from branchify.engines.engine_model import unoptimized
 from branchify.engines.int8 import MAX_DROP, Quantizer
 from branchify.engines.int8_change import Int8Change
@@ -65,6 +67,8 @@ def export(
     """
     source, file = unoptimized(model), _checked_destination(path)
     is_onnx = file.suffix.lower() == ".onnx"
+    if is_detector(source):
+        return _export_detector(source, file, _size_for(source, input_size), members or int8 is not None)
     if members and not has_members(source):
         raise BranchifyError("Only an ensemble or a stack has members. Export it without them.")
     if exits_early(source) and not is_onnx:
@@ -114,6 +118,16 @@ def exported(
             gap = reference.check(run, TOLERANCES[torch.float32], "exported file")
             content = quantizer.quantized(content) if quantizer else content
     return content, gap
+
+
+def _export_detector(detector: nn.Module, file: Path, size: InputSize, has_options: bool) -> float:
+    if file.suffix.lower() != ".onnx" or has_options:
+        raise BranchifyError(
+            "A detector is exported as torchvision exports its own: to .onnx, without members or int8."
+        )
+    content, gap = detector_as_onnx(detector, size)
+    write_atomically(file, content)
+    return gap
 
 
 def _checked_destination(path: object) -> Path:

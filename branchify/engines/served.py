@@ -30,7 +30,7 @@ def network_of(model: nn.Module) -> nn.Module:
 def has_members(model: nn.Module) -> bool:
     """Without its classifier an ensemble gives its branches' features as one tensor."""
     network = network_of(model)
-    return isinstance(network, Stack) or (isinstance(network, Ensemble) and network.num_classes != 0)
+    return isinstance(network, Stack) or (isinstance(network, Ensemble) and network.has_members)
 
 
 class Served(nn.Module):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
 from branchify._utils.closures import rebound
 from branchify._utils.introspect import own_tensors
@@ -15,7 +16,9 @@ from branchify.errors import BranchifyError
 from branchify.files import limits
 from branchify.files.names import Names, NeedsSource, name_of
 from branchify.files.programs import NotAllowed, check_programs
-from branchify.files.values import NotData, decode, encode
+from branchify.files.values import NotData, decode, encode, encode_anchors
+from branchify.nn.backbone import Backbone
+from branchify.nn.detector import Detector
 from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.layers import Scope
@@ -27,6 +30,7 @@ Record = dict[str, Any]
 
 # The bookkeeping that every module has, which is rebuilt and never read from a file.
 _INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
+_ANCHORS: dict[type, tuple[str]] = {AnchorGenerator: ("cell_anchors",), DefaultBoxGenerator: ("_wh_pairs",)}
 
 
 def _join(path: str, name: str) -> str:
@@ -46,13 +50,16 @@ class Writer:
         self._seen[module] = path
         _check_weights_are_data(module, path)
         state = {name: value for name, value in module.__getstate__().items() if name not in _INTERNALS}
+        if isinstance(module, Ensemble):
+            state.pop("config", None)  # of transformers. What the ensemble needs of it is held apart
         if isinstance(module, Subnet):
             _check_saveable(module, path)
         record: Record = {"class": name_of(type(module)), "attributes": {}, "from_source": []}
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
         for name in (name for name in state if name not in tensors):
             try:
-                record["attributes"][name] = encode(state[name])
+                are_anchors = name in _ANCHORS.get(type(module), ())
+                record["attributes"][name] = (encode_anchors if are_anchors else encode)(state[name])
             except NotData:
                 if (plain := plain_attribute(module, name)) is None:
                     record["from_source"].append(name)
@@ -124,19 +131,25 @@ class Reader:
         self._whole_models: set[str] = set()
         self._borrowed: list[tuple[nn.Module, str]] = []  # attributes that may still hold the source's layers
 
-    def module(self, record: Record, path: str = "", source_path: str = "") -> nn.Module:
+    def module(self, record: Record, path: str = "", source_path: str = "", root: str = "") -> nn.Module:
         if "same_as" in record:
             return self._modules[record["same_as"]]
         kind = self._names.module_class(record["class"])
         self._whole_models.update(_join(path, inner) for inner in _wrapped_models(kind, record))
         # A trunk, a branch and a wrapped model each hold their layers under the source's own paths.
-        source_path = "" if kind is Subnet or path in self._whole_models else source_path
+        source_path = "" if path in self._whole_models else root if kind is Subnet else source_path
+        if issubclass(kind, Ensemble):  # a backbone may have been a part of the source
+            root = source_path if kind is Backbone and source_path in self._source else ""
         borrowed_earlier = len(self._borrowed)
         module = kind.__new__(kind)
         nn.Module.__init__(module)
         self._add_tensors(module, record)
         for name, child in record.get("children", {}).items():
-            inner = None if child is None else self.module(child, _join(path, name), _join(source_path, name))
+            inner = (
+                None
+                if child is None
+                else self.module(child, _join(path, name), _join(source_path, name), root)
+            )
             module._modules[name] = inner
         self._count(module)
 
@@ -144,8 +157,8 @@ class Reader:
         state |= {name: self._from_source(source_path, name) for name in record.get("from_source", ())}
         vars(module).update(state)
         self._borrowed += [(module, name) for name in record.get("from_source", ())]
-        if not source_path:
-            self._rebind(module, borrowed_earlier)
+        if not source_path or kind is Subnet:
+            self._rebind(module, source_path, borrowed_earlier)
         if isinstance(module, Subnet):
             check_programs(module)
         # torch's layers fill in attributes that an older version did not have here, as for a pickle.
@@ -182,17 +195,17 @@ class Reader:
             raise NeedsSource(_join(path, name))
         return vars(self._source[path])[name]
 
-    def _rebind(self, root: nn.Module, first: int) -> None:
+    def _rebind(self, root: nn.Module, source_path: str, first: int) -> None:
         """A replaced forward, or a plain list of layers, would otherwise run with the source's weights."""
         borrowed, self._borrowed = self._borrowed[first:], self._borrowed[:first]
-        twins = self._twins(root) if borrowed else {}
+        twins = self._twins(root, source_path) if borrowed else {}
         for module, name in borrowed:
             vars(module)[name] = pytree.tree_map(lambda value: rebound(value, twins), vars(module)[name])
 
-    def _twins(self, root: nn.Module) -> dict[int, object]:
+    def _twins(self, root: nn.Module, source_path: str) -> dict[int, object]:
         """The loaded module or tensor that stands for each one of the source, by the latter's id."""
         twins: dict[int, object] = {}
-        for path, module in root.named_modules(remove_duplicate=False):
+        for path, module in root.named_modules(prefix=source_path, remove_duplicate=False):
             original = self._source.get(path)
             if original is not None and type(original) is type(module):
                 loaded = dict(own_tensors(module))
@@ -204,4 +217,4 @@ class Reader:
 def _wrapped_models(kind: type[nn.Module], record: Record) -> list[str]:
     if kind is Stack:
         return [f"members.{index}" for index in record["children"]["members"].get("children", ())]
-    return ["model"] if kind in (Predictor, EarlyExit) else []
+    return {Predictor: ["model"], EarlyExit: ["model"], Detector: ["backbone"]}.get(kind, [])

@@ -1,8 +1,10 @@
-"""The classes and functions that a file may name. Nothing is ever imported because a file asks for it."""
+"""The classes and functions that a file may name. It can have nothing imported that is not listed here."""
 
+import importlib
 import sys
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -14,8 +16,11 @@ from branchify.core.task import Task
 from branchify.errors import BranchifyError
 from branchify.files.own_code import called_by
 from branchify.nn import heads, layers, paper_blocks, plan
+from branchify.nn.backbone import Backbone
+from branchify.nn.detector import Detector
 from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
+from branchify.nn.hugging_face import HuggingFaceClassifier
 from branchify.nn.known_features import KnownFeatures
 from branchify.nn.predictor import Predictor
 from branchify.nn.programs import subnet
@@ -27,6 +32,9 @@ from branchify.nn.stack import Stack
 # stay, wherever the classes move. A field that is added later needs a default.
 _OURS: dict[str, type] = {
     "branchify.Ensemble": Ensemble,
+    "branchify.Backbone": Backbone,
+    "branchify.Detector": Detector,
+    "branchify.HuggingFaceClassifier": HuggingFaceClassifier,
     "branchify.Stack": Stack,
     "branchify.Predictor": Predictor,
     "branchify.KnownFeatures": KnownFeatures,
@@ -83,12 +91,20 @@ def _library_class(name: str, *sections: str) -> type[nn.Module] | None:
     """None if it is not listed, or the installed library lacks it."""
     module, _, attribute = name.rpartition(".")
     is_listed = any(name in _listed(section) for section in sections)
+    if is_listed and module.startswith("transformers."):  # no dependency, so it is not imported yet
+        with suppress(ImportError):
+            importlib.import_module(module)
     return getattr(sys.modules.get(module), attribute, None) if is_listed else None
+
+
+def settings_class(name: str) -> type | None:
+    """A listed class that is no module, and whose objects are nothing but their attributes."""
+    return _library_class(name, "settings")
 
 
 def library_callable(name: str) -> Callable[..., Any] | None:
     """What a module may hold and call: a listed function, or a listed layer class."""
-    return None if name == "getattr" else functions().get(name) or _library_class(name, "layers")
+    return None if name == "getattr" else functions().get(name) or _library_class(name, "layers", "functions")
 
 
 class Names:
@@ -105,6 +121,10 @@ class Names:
         found = _OURS.get(name) or _library_class(name, "layers", "networks") or self._from_source(name)
         if not issubclass(found, nn.Module):
             raise TypeError(f"{name} is not a module")
+        return found
+
+    def output_class(self, name: str) -> type:
+        found: type = _library_class(name, "outputs") or self._from_source(name)
         return found
 
     def own_function(self, name: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The one place that says what a path or a name is, so that it means the same to every verb."""
 
 import os
+import re
 from enum import Enum, auto
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def origin_of(given: str | os.PathLike[str]) -> Origin:
         looks_like_a_path = (
             "/" in given or os.sep in given or suffix in (*CHECKPOINT_SUFFIXES, ".onnx", ".pt2")
         )
-        if given.startswith(HUB_PREFIXES) or not looks_like_a_path:
+        if given.startswith(HUB_PREFIXES) or is_on_the_hub(given) or not looks_like_a_path:
             return Origin.NAME
     if path.is_dir():
         return Origin.FOLDER
@@ -44,6 +45,12 @@ def origin_of(given: str | os.PathLike[str]) -> Origin:
     if suffix in (".onnx", ".pt2"):
         return Origin.ONNX if suffix == ".onnx" else Origin.PROGRAM
     return Origin.CHECKPOINT if suffix in CHECKPOINT_SUFFIXES[1:] or metadata else Origin.SAVED_MODEL
+
+
+def is_on_the_hub(name: str) -> bool:
+    """`owner/model`, where no such folder as `owner` is here."""
+    is_a_file = name.lower().endswith((*CHECKPOINT_SUFFIXES, ".onnx", ".pt2"))
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_a_file and not Path(name).parent.exists()
 
 
 def saved_model_file(given: str | os.PathLike[str]) -> Path:

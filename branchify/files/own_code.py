@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 
 
 def called_by(kind: type[nn.Module]) -> list[Callable[..., object]]:
-    """The functions, such as those hidden with torch.fx.wrap, and the named tuples that it names.
+    """The functions, such as those hidden with torch.fx.wrap, named tuples and dataclasses that it names.
 
     The search follows the methods and helpers of the forward's own package, and enters no other.
     """
@@ -49,7 +50,7 @@ def _globals_named(function: FunctionType, names: list[str], packages: set[str])
 
 def _can_be_a_step(item: object) -> bool:
     is_named_tuple = isinstance(item, type) and issubclass(item, tuple) and hasattr(item, "_fields")
-    return is_named_tuple or inspect.isfunction(item)
+    return is_named_tuple or (isinstance(item, type) and is_dataclass(item)) or inspect.isfunction(item)
 
 
 def _package(item: Any) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from timm.layers import Format
 
-from branchify.files.names import Names, is_ours, library_callable, name_of, record_class
+from branchify.core.records import OutputClasses
+from branchify.files.names import Names, is_ours, library_callable, name_of, record_class, settings_class
 from branchify.nn.programs.steps import Step
 
 _TORCH_CONSTANTS = torch.dtype | torch.memory_format | torch.layout
@@ -34,6 +35,8 @@ def encode(value: Any) -> Any:
     for tag, kind in _SEQUENCES.items():
         if type(value) is kind:
             return {tag: [encode(item) for item in value]}
+    if isinstance(value, OutputClasses):
+        return {"outputs": {name: name_of(kind) for name, kind in value.items()}}
     if isinstance(value, dict):
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, slice):
@@ -46,6 +49,10 @@ def encode(value: Any) -> Any:
         return {"device": str(value)}
     if isinstance(value, Step):
         return {"step": _encode_step(value)}
+    if settings_class(name_of(type(value))) is type(value):
+        return {
+            "settings": [name_of(type(value)), {name: encode(item) for name, item in vars(value).items()}]
+        }
     if dataclasses.is_dataclass(value) and is_ours(type(value)):
         return {"record": [name_of(type(value)), {name: encode(item) for name, item in vars(value).items()}]}
     if isinstance(value, partial):
@@ -57,6 +64,11 @@ def encode(value: Any) -> Any:
     ):
         return {"callable": name_of(value)}
     raise NotData(type(value).__name__)
+
+
+def encode_anchors(anchors: list[torch.Tensor]) -> list[Any]:
+    """torchvision's anchor generators hold a plain list of small tensors."""
+    return [{"numbers": [one.tolist(), encode(one.dtype)]} for one in anchors]
 
 
 def decode(data: Any, names: Names) -> Any:
@@ -86,12 +98,26 @@ def decode(data: Any, names: Names) -> Any:
             return _decode_step(body, names)
         case "record" if dataclasses.is_dataclass(kind := record_class(body[0])):
             return kind(**{name: decode(item, names) for name, item in body[1].items()})
+        case "outputs":
+            return OutputClasses({key: names.output_class(name) for key, name in body.items()})
+        case "settings" if listed := settings_class(body[0]):
+            return _with_attributes(listed, {name: decode(item, names) for name, item in body[1].items()})
+        case "numbers":
+            return torch.tensor(body[0], dtype=decode(body[1], names), device="cpu")
         case "partial":
             function, args, keywords = decode(body, names)
             return partial(function, *args, **keywords)
         case "callable" if library_callable(body):
             return library_callable(body)
     raise ValueError(f"{tag} {body!r:.80} is not a value that a file may hold")
+
+
+def _with_attributes(kind: type, attributes: dict[str, Any]) -> object:
+    if any(callable(getattr(kind, name, None)) for name in attributes):
+        raise ValueError(f"a method of {kind.__name__} is replaced")
+    settings: object = object.__new__(kind)
+    vars(settings).update(attributes)
+    return settings
 
 
 def _encode_step(step: Step) -> list[Any]:

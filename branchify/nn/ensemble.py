@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from branchify._utils.pickling import stored
 from branchify.core.answer import Answer
 from branchify.core.outputs import main_output, map_outputs, stack_members, with_batch_axis
+from branchify.core.records import OutputClasses, as_dicts, as_records
 from branchify.core.task import Task
 from branchify.errors import BranchifyError
 from branchify.nn.heads import MeanHead
@@ -21,6 +22,11 @@ class Ensemble(TimmInterface):
     """A shared trunk, N branches and a head that combines their outputs. Make one with `transform`."""
 
     noun = "an ensemble"
+    gives_features = False
+    # How the source is called. The defaults serve ensembles that were stored without these.
+    _input_name = "x"
+    _defaults: Mapping[str, Any] = {}
+    _output_classes = OutputClasses()
 
     # Present when the source had them.
     pretrained_cfg: dict[str, Any]
@@ -40,12 +46,28 @@ class Ensemble(TimmInterface):
         self.plan = plan
         self.num_classes = num_classes
 
-    def forward(self, x: Tensor, members: bool = False) -> Any:
-        """What the source returns, be it a tensor, a tuple or a dict, combined over the branches.
+    @property
+    def has_members(self) -> bool:
+        """After `reset_classifier(0)` it gives its branches' features side by side, as one tensor."""
+        return self.num_classes != 0 or self.gives_features
 
-        With `members` nothing is combined, and each tensor has a leading axis for the branch.
+    def be_called_as(
+        self, input_name: str, defaults: dict[str, Any], output_classes: dict[str, type]
+    ) -> None:
+        """Take the source's name for its input, its other arguments' defaults, and its dataclasses."""
+        self._input_name, self._defaults = input_name, defaults
+        if output_classes:
+            self._output_classes = OutputClasses(output_classes)
+
+    def forward(self, x: Tensor | None = None, members: bool = False, **named: Any) -> Any:
+        """What the source returns, be it a tensor, tuple, dict or dataclass, combined over the branches.
+
+        The input may be given by the source's name for it. With `members` nothing is combined, and each
+        tensor has a leading axis for the branch.
         """
-        if self.num_classes == 0:
+        if x is None or named:
+            x = self._input_among(x, named)
+        if not self.has_members:
             if members:
                 raise BranchifyError("The ensemble has no classifier. Give it one with reset_classifier.")
             return self._forward_without_classifier(x)
@@ -53,11 +75,12 @@ class Ensemble(TimmInterface):
         if not members and self._can_join():
             # The tail is affine, so its result on the mean is the mean of its results.
             reached = [branch(features, to_tail=True) for branch in branches]
-            return branches[0].run_tail(*(torch.stack(alike).mean(0) for alike in zip(*reached, strict=True)))
+            means = (torch.stack(alike).mean(0) for alike in zip(*reached, strict=True))
+            return self._as_returned(branches[0].run_tail(*means))
         return self._finish([branch(features) for branch in self.branches], x.shape[0], members)
 
     def answer(self, x: Tensor, task: Task) -> Answer:
-        if self.num_classes == 0:
+        if not self.has_members:
             return Answer.of(self(x), task, x.shape[0])
         members = self(x, members=True)
         return Answer.of(self.combine(members, x.shape[0]), task, x.shape[0], members)
@@ -71,6 +94,23 @@ class Ensemble(TimmInterface):
         except RuntimeError as error:
             error.add_note(_how_to_load(state_dict))
             raise
+
+    def _input_among(self, x: Tensor | None, named: dict[str, Any]) -> Tensor:
+        x = named.pop(self._input_name, None) if x is None else x
+        if x is None:
+            raise BranchifyError(f"The ensemble needs its input, first or as {self._input_name}=.")
+        for name, value in named.items():
+            default = self._defaults.get(name, ...)
+            # transformers leaves its switches at None, which is off.
+            if value is not default and (isinstance(value, Tensor) or value != (default or False)):
+                raise BranchifyError(
+                    f"The ensemble was made from a call without {name}, and cannot take it now. Leave it "
+                    "out, or transform a module whose forward passes it to the source."
+                )
+        return x
+
+    def _as_returned(self, output: Any) -> Any:
+        return as_records(output, self._output_classes) if self._output_classes else output
 
     def _can_join(self) -> bool:
         branches = self._subnets()
@@ -88,14 +128,18 @@ class Ensemble(TimmInterface):
     def _finish(self, outputs: list[Any], batch: int, members: bool) -> Any:
         is_structure = isinstance(outputs[0], tuple | list | dict)
         stacked = stack_members(outputs) if is_structure else torch.stack(outputs)
-        return stacked if members else self.combine(stacked, batch)
+        return self._as_returned(stacked) if members else self.combine(stacked, batch)
 
     def combine(self, members: Any, batch: int) -> Any:
         """The head combines the main output. Any others are averaged."""
+        members = as_dicts(members) if self._output_classes else members
         if not isinstance(members, tuple | list | dict):
             return self._apply_head(members, batch)
         main = main_output(members)
-        return map_outputs(lambda one: self._apply_head(one, batch) if one is main else one.mean(0), members)
+        combined = map_outputs(
+            lambda one: self._apply_head(one, batch) if one is main else one.mean(0), members
+        )
+        return self._as_returned(combined)
 
     def _apply_head(self, members: Tensor, batch: int) -> Any:
         if isinstance(self.head, MeanHead) or not isinstance(members, Tensor):

@@ -31,6 +31,7 @@ class Options:
     init: str | None  # None until the source has been seen
     head: str
     seed: int | None
+    is_part: bool = False  # of a larger model, so that whatever it returns is features
     must_follow: bool = True  # False takes the nearest split where a fit follows its source from none
 
     @property

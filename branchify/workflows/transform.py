@@ -10,16 +10,19 @@ from torch import nn
 from branchify._utils.checks import check_choice
 from branchify._utils.introspect import unwrap
 from branchify.core.answer import wrong_kind
+from branchify.core.detectors import is_detector
 from branchify.engines.accelerate import ENGINES, Engine
 from branchify.engines.engine_model import EngineModel
 from branchify.engines.stopwatch import Stopwatch
 from branchify.errors import BranchifyError
 from branchify.nn.early_exit import EarlyExit
 from branchify.nn.ensemble import Ensemble
+from branchify.nn.plan import Plan
 from branchify.nn.predictor import Predictor
 from branchify.nn.stack import Stack
 from branchify.rewrite.fit.following import is_poor
-from branchify.rewrite.options import check_options
+from branchify.rewrite.options import Options, check_options
+from branchify.rewrite.parts import rewrite_detector, rewrite_part
 from branchify.rewrite.pipeline import rewrite
 
 
@@ -28,6 +31,7 @@ def transform(
     n: int | None = None,
     groups: Sequence[int] | None = None,
     *,
+    part: str | None = None,
     split: str | None = None,
     shared_groups: int = 1,
     input_size: Sequence[int] | None = None,
@@ -38,13 +42,16 @@ def transform(
     data: Iterable[Any] | None = None,
     head: Literal["mean", "linear", "attention"] = "mean",
     seed: int | None = None,
-) -> Ensemble:
+) -> Ensemble | Any:
     """Rewrite a CNN into a shared trunk and `n` narrower branches that together cost what it did.
 
     Args:
-        model: A CNN for images, videos, volumes or signals, with one head or several. It is left untouched.
+        model: A CNN for images, videos, volumes or signals, with one head, several or none, or one of
+            torchvision's detectors. It is left untouched, and the result is called as it is.
         n: The number of branches. Defaults to the length of `groups`, or to 3.
         groups: The group count of each branch. Defaults to 1 to `n`.
+        part: The path of a submodule that takes one tensor, such as "backbone". The result is then a copy of
+            the model with that part branched. `input_size` and `data` are still the whole model's.
         split: The path of the module where the branches start. With `data` it defaults to the earliest from
             which the ensemble still follows the source, and in a fit without data to a late one. Otherwise
             it defaults to the last two stages; to the last one in a depthwise or densely connected network;
@@ -76,24 +83,33 @@ def transform(
     source = unwrap(model)
     if isinstance(source, Predictor):
         raise BranchifyError("The model is calibrated. Transform its .model, and calibrate the result.")
-    if isinstance(source, EarlyExit):
-        raise wrong_kind(source, "transform", "Transform the network that it was made from.")
-    if isinstance(source, Ensemble):
+    if isinstance(source, Ensemble) or isinstance(vars(source).get("plan"), Plan):
         raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
     if isinstance(source, Stack):
         raise wrong_kind(
             source, "transform", "Transform one member, or the student that `distil` makes of it."
         )
+    if isinstance(source, EarlyExit):
+        raise wrong_kind(source, "transform", "Transform its .model, and give the result an early exit.")
     if isinstance(source, EngineModel):
         raise wrong_kind(source, "transform", "Transform the network that it was made from.")
     options = check_options(n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed)
     if check_choice("engine", engine, ENGINES) != "auto" and widths != "latency":
         raise BranchifyError('engine says where widths="latency" is timed. Add that, or leave engine out.')
+    branched = partial(_branched, engine)
+    if part is not None:
+        return rewrite_part(source, part, options, data, branched)
+    if is_detector(source):
+        return rewrite_detector(source, options, data, branched)
+    return branched(source, options, data)
+
+
+def _branched(engine: Engine, source: nn.Module, options: Options, data: Iterable[Any] | None) -> Ensemble:
     ensemble = rewrite(source, options, data, partial(Stopwatch, source, engine=engine))
     if (report := ensemble.plan.fit) and is_poor(report):
         warnings.warn(
             f"The ensemble follows its source poorly: {report.summary()}. Give more inputs as data, split "
             "later, use fewer branches or groups, or fine-tune it before use.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return ensemble

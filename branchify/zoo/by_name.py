@@ -12,19 +12,23 @@ from pathlib import Path
 
 import timm
 import torch
+import torchvision
 from torch import nn
 
 from branchify._utils.introspect import unwrap
+from branchify.core.detectors import boxes_are_not_read
 from branchify.errors import BranchifyError, did_you_mean, summarise
-from branchify.files.origins import HUB_PREFIXES, Origin, origin_of
+from branchify.files.origins import HUB_PREFIXES, Origin, is_on_the_hub, origin_of
 from branchify.files.saving import load
-from branchify.zoo import torchvision_models
+from branchify.zoo import hugging_face, torchvision_models
 from branchify.zoo.paper import NETWORKS
 
+_TRANSFORMERS = "transformers"
 _CATALOGUES: dict[str, Callable[[], list[str]]] = {
     "timm": timm.list_models,
     "torchvision": torchvision_models.names,
     "paper": lambda: list(NETWORKS),
+    _TRANSFORMERS: list,  # the hub's names are not listed
 }
 
 
@@ -33,6 +37,8 @@ def is_file(spec: str) -> bool:
 
 
 def _parse(spec: str) -> tuple[str, str]:
+    if is_on_the_hub(spec):
+        return _TRANSFORMERS, spec
     library, _, name = ("", "", spec) if spec.startswith(HUB_PREFIXES) else spec.rpartition(":")
     return library or "timm", name
 
@@ -85,11 +91,15 @@ def build_for_training(
     library, constructor = _parse(spec)[0], _configured(spec, num_classes, in_chans)
     if library not in _CATALOGUES and not _takes_num_classes(constructor.func):
         return _call(spec, constructor.func)
+    if library == "torchvision" and _parse(spec)[1] in torchvision.models.list_models(
+        torchvision.models.detection
+    ):
+        raise boxes_are_not_read()
     if not pretrained or library not in _CATALOGUES:
         return _call(spec, constructor)
     if library == "paper":
         raise BranchifyError("The paper's networks have no pretrained weights. Leave out pretrained=True.")
-    if library == "timm":
+    if library in ("timm", _TRANSFORMERS):
         return _call(spec, partial(constructor, pretrained=True))
     return _call(spec, partial(torchvision_models.pretrained, _parse(spec)[1], num_classes))
 
@@ -115,12 +125,14 @@ def _configured(spec: str, num_classes: int | None, in_chans: int | None) -> "pa
     options = {} if num_classes is None else {"num_classes": num_classes}
     if library not in _CATALOGUES:
         return partial(_import_factory(library, name), **options)
-    if library != "torchvision" and in_chans is not None:
+    if library in ("timm", "paper") and in_chans is not None:
         options["in_chans"] = in_chans
     return partial(_constructor(library, name), **options)
 
 
 def _constructor(library: str, name: str) -> Callable[..., nn.Module]:
+    if library == _TRANSFORMERS:
+        return partial(hugging_face.from_hub, name)
     if library == "timm" and (timm.is_model(name) or name.startswith(HUB_PREFIXES)):
         return partial(timm.create_model, name)
     if name in _CATALOGUES[library]():
@@ -129,7 +141,11 @@ def _constructor(library: str, name: str) -> Callable[..., nn.Module]:
     hint = (
         f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(name.lower(), _CATALOGUES[library]())
     )
-    hint = hint or " Give a timm name, torchvision:NAME, paper:NAME, package.module:factory or a saved model."
+    hint = (
+        hint
+        or " Give a timm name, torchvision:NAME, paper:NAME, OWNER/NAME on the Hugging Face hub, "
+        "package.module:factory or a saved model."
+    )
     raise BranchifyError(f"{library} has no model {name!r}.{hint}")
 
 
@@ -157,6 +173,8 @@ def _call(spec: str, constructor: Callable[[], nn.Module]) -> nn.Module:
         # torchvision's notices about its future defaults are not the user's concern.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             built = constructor()
+    except BranchifyError:
+        raise
     except Exception as error:
         raise BranchifyError(
             f"Building {spec} raised {summarise(error)}. Check its name and options."

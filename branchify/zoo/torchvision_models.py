@@ -1,4 +1,4 @@
-"""torchvision's classifiers, segmentation networks and video networks, by name."""
+"""torchvision's classifiers, segmentation networks, video networks and detectors, by name."""
 
 import inspect
 from typing import Any
@@ -11,9 +11,8 @@ _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
 
 
 def names() -> list[str]:
-    return [
-        name for group in (models, models.segmentation, models.video) for name in models.list_models(group)
-    ]
+    groups = (models, models.segmentation, models.video, models.detection)
+    return [name for group in groups for name in models.list_models(group)]
 
 
 def untrained(name: str, **options: Any) -> nn.Module:

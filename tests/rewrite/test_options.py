@@ -8,7 +8,6 @@ from torch import nn
 
 import branchify
 from benchmarks.catalogue import build
-from branchify import BranchifyError
 from tests.support import Apply, assert_parity, assert_rebuilt_faithfully, assert_survives_saving
 
 SIZE = (3, 64, 64)
@@ -67,14 +66,3 @@ def test_own_head_on_a_timm_backbone():
     assert ensemble.plan.split == "backbone.layer3"
     assert_parity(source, ensemble, SIZE)
     assert_rebuilt_faithfully(source, SIZE)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("resnet18", {"num_classes": 0}), ("resnet18", {"features_only": True}), ("resnet50_clip_gap", {})],
-)
-def test_model_without_a_classifier_is_told_what_to_do(name, options):
-    with torch.device("meta"):
-        source = timm.create_model(name, **options)
-    with pytest.raises(BranchifyError, match=r"no classifier.*num_classes above 0"):
-        branchify.transform(source)

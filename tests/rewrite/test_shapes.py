@@ -4,9 +4,7 @@ import copy
 from functools import partial
 
 import pytest
-import timm
 import torch
-import torchvision
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
@@ -200,38 +198,16 @@ def test_an_input_size_of_the_wrong_rank_is_named(source, size):
         branchify.transform(source, input_size=size)
 
 
-def detector(name):
-    return torchvision.models.get_model(name, weights_backbone=None)
-
-
-def without_classifier():
-    model = torchvision.models.resnet18()
-    model.fc = nn.Identity()
-    return model
-
-
 def pyramid():
     stages = {"first": conv_block(3, 16), "second": conv_block(16, 32, 2), "third": conv_block(32, 64, 2)}
     return Apply(lambda net, x: [middle := net.second(net.first(x)), net.third(middle)], **stages)
 
 
-@pytest.mark.parametrize(
-    ("build", "cause"),
-    [
-        (partial(detector, "ssdlite320_mobilenet_v3_large"), "is a detector"),
-        (partial(detector, "fasterrcnn_mobilenet_v3_large_fpn"), "is a detector"),
-        (partial(timm.create_model, "resnet10t", num_classes=0), "num_classes=0"),
-        (partial(timm.create_model, "resnet10t", features_only=True), "feature maps"),
-        (without_classifier, "fc is an Identity"),
-        (lambda: small_net()[:4], "feature maps"),
-        (pyramid, "feature maps"),
-    ],
-)
-def test_detectors_and_bare_backbones_are_refused_with_what_is_supported(build, cause):
+@pytest.mark.parametrize("build", [lambda: small_net()[:4], pyramid])
+def test_a_network_that_ends_in_feature_maps_is_a_backbone(build):
     with torch.device("meta"):
         model = build()
-    with pytest.raises(BranchifyError, match=f"{cause}.*Supported are CNNs"):
-        branchify.transform(model)
+    assert isinstance(branchify.transform(model, n=1), branchify.Backbone)
 
 
 def test_a_waveform_reaches_the_convs_as_a_spectrogram():

@@ -168,21 +168,12 @@ def test_bad_options_are_named(resnet, options, message):
         branchify.transform(resnet, **options)
 
 
-def without_fc():
-    model = build("torchvision:resnet18")
-    model.fc = nn.Identity()
-    return model
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: build("vit_tiny_patch16_224"), "vision transformer"),
         (lambda: build("torchvision:swin_t"), "vision transformer"),
-        (lambda: build("resnet10t", num_classes=0), "no classifier"),
-        (lambda: build("resnet10t", features_only=True), "no classifier"),
-        (without_fc, "no classifier: fc is an Identity"),
-        (lambda: small_net()[:4], r"not \(batch, classes\)"),
+        (lambda: build("torchvision:raft_small"), "images alone.*Supported are"),
         (lambda: nn.Linear(3, 3), "no nn.Conv2d"),
         (lambda: small_net(nn.LazyBatchNorm2d()), "Run the model once"),
         (lambda: "resnet18", "Expected a torch.nn.Module, got str"),

@@ -3,6 +3,7 @@
 import re
 from math import prod
 
+from timm.models import FeatureInfo
 from torch import Tensor, fx, nn
 
 from branchify.core.endings import ending_of
@@ -10,31 +11,43 @@ from branchify.core.outputs import main_output
 from branchify.core.task import CLASS_AXIS, Task
 from branchify.errors import BranchifyError
 from branchify.rewrite.analyse.rules.registry import operation_name
-from branchify.rewrite.analyse.stages import Outline
+from branchify.rewrite.analyse.stages import Outline, outline
 from branchify.rewrite.trace.classifier import logits_node, output_nodes, returned
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
-from branchify.rewrite.trace.supported import SUPPORTED, bare_backbone
+from branchify.rewrite.trace.supported import SUPPORTED
 
 
-def require_predictions(trace: Trace, layout: Outline) -> None:
-    """Refuse a bare backbone, whose branches would each give features of another meaning."""
+def outline_of(trace: Trace) -> Outline:
+    """A backbone is laid out as the classifier is that it would become under a head."""
+    layout = outline(trace.eval_graph, trace.skeleton)
     if not layout.on_feature_maps():
         raise BranchifyError(f"The model's forward runs no conv on a feature map. {SUPPORTED}")
+    is_backbone = _gives_features(trace, layout)
+    return outline(trace.eval_graph, trace.skeleton, gives_features=True) if is_backbone else layout
+
+
+def _gives_features(trace: Trace, layout: Outline) -> bool:
     last_layer = facts(layout.nodes[layout.weighted[-1]]).path
     for path, module in trace.skeleton.named_modules():
-        if getattr(module, "num_classes", None) == 0 and last_layer.startswith(f"{path}."):
-            raise bare_backbone(f"{path} has num_classes=0, and no layer follows it")
+        is_pyramid = isinstance(getattr(module, "feature_info", None), FeatureInfo)
+        is_bare = getattr(module, "num_classes", 0 if is_pyramid else None) == 0
+        if is_bare and (not path or last_layer.startswith(f"{path}.")):
+            return True
 
-    outputs = tensors_in(returned(trace.eval_graph))
-    if any(output.ndim <= 2 for output in outputs):
+    outputs, main = tensors_in(returned(trace.eval_graph)), main_output(returned(trace.eval_graph))
+    ends_on_a_map = layout.weighted[-1] in layout.on_feature_maps()
+    if main.ndim <= 2:
         name, last = list(trace.skeleton.named_children())[-1]
-        is_emptied_head = isinstance(last, nn.Identity) and re.search("fc|head|classif|linear", name)
-        if is_emptied_head and layout.weighted[-1] in layout.on_feature_maps():
-            raise bare_backbone(f"{name} is an Identity, so it returns pooled features")
-    elif not _has_dense_head(trace, layout, outputs):
-        shapes = [tuple(output.shape) for output in outputs]
-        raise bare_backbone(f"it returns feature maps of shapes {shapes}, not (batch, classes) or a mask")
+        return (
+            ends_on_a_map
+            and isinstance(last, nn.Identity)
+            and bool(re.search("fc|head|classif|linear", name))
+        )
+    # A vector beside the maps is a prediction, unless it is only the main map, pooled.
+    if any(one.ndim <= 2 and not (ends_on_a_map and one.shape == main.shape[:2]) for one in outputs):
+        return False
+    return not _has_dense_head(trace, layout, outputs)
 
 
 def _has_dense_head(trace: Trace, layout: Outline, outputs: list[Tensor]) -> bool:
@@ -76,8 +89,10 @@ def _is_scores(output: fx.Node, trace: Trace, layout: Outline, is_only_output: b
     return True
 
 
-def pixels_to_combine(trace: Trace, head: str) -> int:
+def pixels_to_combine(trace: Trace, head: str, gives_features: bool) -> int:
     """A learned head weighs the branches anew at each position of the main output."""
+    if gives_features and head != "mean":
+        raise BranchifyError(f"head={head!r} weighs class scores, and features are averaged. Leave head out.")
     shapes = [tuple(main_output(returned(graph)).shape) for graph in trace.graphs]
     if head != "mean" and any(len(shape) > 1 and shape[1] != trace.classes for shape in shapes):
         raise BranchifyError(

@@ -7,8 +7,8 @@ from itertools import pairwise
 from torch import Tensor, fx, nn
 
 from branchify.errors import BranchifyError, did_you_mean
-from branchify.rewrite.analyse.predictions import require_predictions
-from branchify.rewrite.analyse.stages import POOLED, Outline, decoder_starts, enclosing, outline, stage_starts
+from branchify.rewrite.analyse.predictions import outline_of
+from branchify.rewrite.analyse.stages import POOLED, Outline, decoder_starts, enclosing, stage_starts
 from branchify.rewrite.trace.graphs import Trace
 from branchify.rewrite.trace.node_facts import facts, module_of, tensors_in
 
@@ -41,6 +41,7 @@ class Split:
     stages: list[StageNodes]
     pooled: frozenset[fx.Node]  # nodes of the eval graph that no longer work on a feature map
     is_dense: bool  # whether the network predicts for each pixel
+    gives_features: bool  # whether it is a backbone
 
     @property
     def cuts(self) -> tuple[Cut, Cut]:
@@ -48,8 +49,7 @@ class Split:
 
 
 def split(trace: Trace, requested: str | None) -> Split:
-    layout = outline(trace.eval_graph, trace.skeleton)
-    require_predictions(trace, layout)
+    layout = outline_of(trace)
     starts = stage_starts(layout, trace.skeleton)
     valid = {path: i for path, i in layout.starts.items() if layout.weighted[0] < i <= layout.weighted[-1]}
     if not valid:
@@ -65,7 +65,15 @@ def split(trace: Trace, requested: str | None) -> Split:
             f"Different tensors reach {name} in train and in eval mode. Choose another split."
         )
     pooled = frozenset(node for node in layout.nodes if layout.strides.get(node, POOLED) == POOLED)
-    return Split(name, eval_cut, train_cut, _stages(layout, starts, name), pooled, layout.is_dense)
+    return Split(
+        name,
+        eval_cut,
+        train_cut,
+        _stages(layout, starts, name),
+        pooled,
+        layout.is_dense,
+        layout.gives_features,
+    )
 
 
 def _default_split(layout: Outline, starts: list[int], valid: dict[str, int], skeleton: nn.Module) -> str:
@@ -83,7 +91,7 @@ def _default_split(layout: Outline, starts: list[int], valid: dict[str, int], sk
 
 def middle_of(trace: Trace, last_stage: str) -> list[str]:
     """The split that halves the last stage, if it has layers enough."""
-    layout = outline(trace.eval_graph, trace.skeleton)
+    layout = outline_of(trace)
     layers = [position for position in layout.on_feature_maps() if position >= layout.starts[last_stage]]
     inside = {path: i for path, i in layout.starts.items() if layers and layers[0] < i <= layers[-1]}
     return [_nearest_the_middle(inside, layers)] if inside else []
@@ -91,7 +99,7 @@ def middle_of(trace: Trace, last_stage: str) -> list[str]:
 
 def module_before(trace: Trace, stage: str, after: str) -> list[str]:
     """The sibling with layers that runs just before a stage, if it starts later than `after`."""
-    layout = outline(trace.eval_graph, trace.skeleton)
+    layout = outline_of(trace)
     last_layer = max(position for position in layout.weighted if position < layout.starts[stage])
     siblings = [path for path in layout.starts if path.rpartition(".")[0] == stage.rpartition(".")[0]]
     return [path for path in siblings if layout.starts[after] < layout.starts[path] <= last_layer][-1:]
@@ -103,7 +111,7 @@ def block_starts(trace: Trace, first: str) -> list[str]:
     A block has a layer of its own among its children. A Sequential, and the model itself, only hold blocks.
     The very last layer is no split, since its branches would all be the same.
     """
-    layout = outline(trace.eval_graph, trace.skeleton)
+    layout = outline_of(trace)
     owners = {facts(layout.nodes[position]).path.rpartition(".")[0] for position in layout.weighted}
     blocks = tuple(
         f"{path}."
@@ -119,16 +127,22 @@ def block_starts(trace: Trace, first: str) -> list[str]:
     last = layout.on_feature_maps()[-1]
     if last < layout.weighted[-1] and (name := layout.name_at(last)):
         by_next_layer = dict(sorted(({last: name} | by_next_layer).items()))
+    later = (path for path in by_next_layer.values() if layout.starts[path] > layout.starts[first])
     return list(
-        dict.fromkeys(
-            [first, *(path for path in by_next_layer.values() if layout.starts[path] > layout.starts[first])]
-        )
+        dict.fromkeys([first, *(path for path in later if layout.starts[path] <= _latest_cut(layout))])
     )
+
+
+def _latest_cut(layout: Outline) -> int:
+    """A head that runs on every level of a pyramid belongs in the branches, whole."""
+    layers = [(at, layout.nodes[at].target) for at in layout.weighted if layout.nodes[at].op == "call_module"]
+    calls = Counter(target for _, target in layers)
+    return next((at for at, target in layers if layout.is_dense and calls[target] > 1), len(layout.nodes))
 
 
 def weights_from(trace: Trace, paths: list[str]) -> dict[str, int]:
     """For each of these splits, the parameters of the layers that run from there on."""
-    layout = outline(trace.eval_graph, trace.skeleton)
+    layout = outline_of(trace)
     layers = {position: module_of(layout.nodes[position], trace.skeleton) for position in layout.weighted}
     sizes = {at: sum(p.numel() for p in layer.parameters()) for at, layer in layers.items() if layer}
     return {path: sum(size for at, size in sizes.items() if at >= layout.starts[path]) for path in paths}
@@ -147,7 +161,7 @@ def _nearest_the_middle(starts: dict[str, int], layers: list[int]) -> str:
 
 def _share_from(start: int, layout: Outline, skeleton: nn.Module) -> float:
     """The smaller of the shares of the weights and of the MACs that lie from a position on."""
-    weights, macs = {}, {}
+    weights, macs, counted = {}, {}, set[nn.Module]()
     for position in layout.weighted:
         node = layout.nodes[position]
         if (layer := module_of(node, skeleton)) is None:
@@ -156,8 +170,13 @@ def _share_from(start: int, layout: Outline, skeleton: nn.Module) -> float:
         swept = node.all_input_nodes[0] if getattr(layer, "transposed", False) else node
         feature_map = tensors_in(facts(swept).value)[0]
         channels = feature_map.shape[-1 if isinstance(layer, nn.Linear) else 1]
-        weights[position] = sum(parameter.numel() for parameter in layer.parameters())
-        macs[position] = weights[position] * feature_map.numel() // channels
+        size = sum(parameter.numel() for parameter in layer.parameters())
+        # A detector's head runs on every level of its pyramid.
+        weights[position], macs[position] = (
+            size * (layer not in counted),
+            size * feature_map.numel() // channels,
+        )
+        counted.add(layer)
     return min(
         sum(n for at, n in cost.items() if at >= start) / sum(cost.values()) for cost in (weights, macs)
     )

@@ -25,6 +25,7 @@ class Outline:
     weighted: list[int]  # where the convs and linear layers are
     starts: dict[str, int]  # where each module first runs, outermost first
     is_dense: bool  # whether it predicts for each pixel
+    gives_features: bool  # whether it ends in features, and predicts nothing
 
     def name_at(self, position: int) -> str | None:
         return next((path for path, start in self.starts.items() if start == position), None)
@@ -39,12 +40,14 @@ def enclosing(node: fx.Node) -> list[str]:
     return [".".join(names[:depth]) for depth in range(1, len(names) + 1)]
 
 
-def outline(graph: fx.Graph, skeleton: nn.Module) -> Outline:
+def outline(graph: fx.Graph, skeleton: nn.Module, gives_features: bool = False) -> Outline:
     nodes = list(graph.nodes)
     strides: dict[fx.Node, float] = {nodes[0]: 1}
     starts: dict[str, int] = {}
     rank = spatial_rank(skeleton)
-    is_dense = any(prod(output.shape[2:]) > 1 for output in tensors_in(returned(graph)))
+    is_dense = not gives_features and any(
+        prod(output.shape[2:]) > 1 for output in tensors_in(returned(graph))
+    )
     weighted = [position for position, node in enumerate(nodes) if _is_weighted(node, skeleton)]
     first_conv = next((nodes[i] for i in weighted if _makes_a_map(nodes[i], skeleton, rank)), None)
     for position, node in enumerate(nodes):
@@ -57,7 +60,7 @@ def outline(graph: fx.Graph, skeleton: nn.Module) -> Outline:
             # A front end, such as a spectrogram, may flatten the input on its way to the first map.
             before = 1 if node is first_conv and strides[finest] == POOLED else strides[finest]
             strides[node] = before * _shrinkage(node, finest, module, rank, is_dense)
-    return Outline(nodes, strides, weighted, starts, is_dense)
+    return Outline(nodes, strides, weighted, starts, is_dense, gives_features)
 
 
 def _makes_a_map(node: fx.Node, skeleton: nn.Module, rank: int) -> bool:

@@ -4,16 +4,15 @@ from torch import Tensor, nn
 
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight
-from branchify.core.info import ModelInfo
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.nn.heads import make_head, weigh_equally
-from branchify.rewrite.analyse.predictions import task_in_trace
 from branchify.rewrite.analyse.widths import Space
 from branchify.rewrite.build.behaviour import keep_behaviour
 from branchify.rewrite.build.builder import Builder, share_tail
 from branchify.rewrite.build.inherit import Inheritance, InheritedWeights
 from branchify.rewrite.build.initialise import FreshWeights
+from branchify.rewrite.build.kinds import Kind
 from branchify.rewrite.solve.planner import Planner
 from branchify.rewrite.solve.scheme import Scheme
 from branchify.rewrite.trace.graphs import Trace
@@ -24,7 +23,7 @@ class Assembler:
 
     def __init__(self, source: nn.Module, trace: Trace, planner: Planner) -> None:
         self.source, self.trace, self.planner = source, trace, planner
-        self.fresh = FreshWeights(source)
+        self.fresh, self.kind = FreshWeights(source), Kind(source, trace, planner.gives_features)
 
     def builder(self, scheme: Scheme) -> Builder:
         split, channels = self.planner.analysed(scheme)
@@ -54,11 +53,7 @@ class Assembler:
             share_tail(branches, decision.tail)
         if plan.init == "fit":
             weigh_equally(head)
-        ensemble = Ensemble(trunk, branches, head, plan, classes)
-        info = ModelInfo.of(source).with_changes(
-            num_classes=classes, input_size=plan.input_size, calibration=None, libraries=None
-        )
-        info.with_changes(task=info.task or task_in_trace(self.trace)).attach_to(ensemble)
+        ensemble = self.kind.ensemble(trunk, branches, head, plan)
         _require_that_it_runs(ensemble)
         return ensemble
 

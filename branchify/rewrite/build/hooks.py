@@ -7,6 +7,7 @@ from torch import nn
 from branchify._utils.introspect import hook_tables
 from branchify.nn.layers import GradientHook, Scope
 from branchify.rewrite.trace.graphs import Trace
+from branchify.rewrite.trace.hooks import is_feature_hook
 from branchify.rewrite.trace.node_facts import Region
 
 _HOOK_OPTIONS = (
@@ -60,6 +61,9 @@ def hook_layers(layers: nn.Module, source: nn.Module) -> None:
     for path, module in layers.named_modules():
         if path in originals and not isinstance(module, Scope):
             copy_hooks(originals[path], module)
+            for table in hook_tables(module):
+                for key in [key for key, hook in table.items() if is_feature_hook(hook)]:
+                    del table[key]
 
 
 def _scope_at(root: nn.Module, path: str) -> Scope | None:

@@ -60,7 +60,7 @@ class Trunks:
         if kept and kept.split.name == builder.split.name:
             return kept
         if kept and _can_go_on(builder.split, kept.split):
-            run: Callable[[Any], Any] = builder.trunk_after(kept.split).eval()
+            run: Callable[[Any], Any] = _for_branches(builder.trunk_after(kept.split).eval(), builder.split)
             parts: list[Iterable[FeatureBatch]] = [kept.fitted, kept.held_out, kept.altered]
         else:
             self._kept, run = None, self._trunk(builder)
@@ -88,7 +88,20 @@ class Trunks:
                     raise wrong_shape(batch.shape[1:], summarise(error)) from error
             return trunk(batch.to(device, memory_format=layout, copy=True))
 
-        return run
+        return _for_branches(run, builder.split)
+
+
+def _for_branches(trunk: Callable[[Any], Any], split: Split) -> Callable[[Any], Any]:
+    """A pyramid's early maps are large, and the branches only hand them on. One value stands for each."""
+    cut = split.eval_cut
+    readers = ([user for user in node.users if user in cut.tail] for node in cut.crossing)
+    are_handed_on = [[user.op for user in users] == ["output"] for users in readers]
+    if not split.gives_features or not any(are_handed_on):
+        return trunk
+    return lambda batch: tuple(
+        value.flatten(1)[:, :1].clone() if is_handed_on and isinstance(value, Tensor) else value
+        for value, is_handed_on in zip(trunk(batch), are_handed_on, strict=True)
+    )
 
 
 def _within(

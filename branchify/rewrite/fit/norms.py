@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from branchify._utils.introspect import is_intercepted
+from branchify._utils.introspect import is_frozen_batch_norm, is_intercepted
 from branchify.nn.programs.subnet import Subnet
 from branchify.rewrite.build.initialise import FreshWeights
 from branchify.rewrite.fit.linear_maps import LinearMap, StandardisedConvMap, linear_map
@@ -23,7 +23,9 @@ def is_batch_norm(module: nn.Module | None) -> bool:
 def norm_after(walk: Walk, index: int, view: LinearMap) -> int | None:
     """A BatchNorm that reads the channels of the layer about to run, if neither has anything else to do."""
     reader, *others = walk.readers[index] or [index]
-    if others or not is_batch_norm(walk.module(reader)) or not all(map(walk.is_only_use, (index, reader))):
+    norm = walk.module(reader)
+    is_norm = is_batch_norm(norm) or (norm and is_frozen_batch_norm(norm) and not is_intercepted(norm))
+    if others or not is_norm or not all(map(walk.is_only_use, (index, reader))):
         return None
     if is_intercepted(view.layer):
         return None

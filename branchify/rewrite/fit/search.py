@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from branchify._utils.introspect import first_weight
+from branchify.core.task import Task
 from branchify.core.task_finding import task_of
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
@@ -37,7 +38,9 @@ class SplitSearch:
         with self._working():
             sample = inputs.sample() if inputs else generated_sample(source, assembler.trace.input_size)
         self.trunks, self.has_data = Trunks(sample), inputs is not None
-        self.task = task_of(source, torch.stack([sample.fitted[0]] * 2), assumed="multiclass")
+        self.task = Task("regression")
+        if not assembler.planner.gives_features:
+            self.task = task_of(source, torch.stack([sample.fitted[0]] * 2), assumed="multiclass")
         self._best: Candidate | None = None
 
     def best(self, options: Options) -> Scheme:

@@ -31,9 +31,10 @@ _CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 class Planner:
     def __init__(self, trace: Trace, options: Options) -> None:
         self._trace, self._options = trace, options
-        pixels = pixels_to_combine(trace, options.head)
-        self._head = head_cost(options.head, len(options.groups), trace.classes, pixels)
         self._first = split_trace(trace, options.split)
+        self.gives_features = options.is_part or self._first.gives_features
+        pixels = pixels_to_combine(trace, options.head, self.gives_features)
+        self._head = head_cost(options.head, len(options.groups), trace.classes, pixels)
         self._block = LEGACY_BLOCK if options.widths == "legacy" else BLOCK
         self._analyses, self.decide = cache(self._analysed), cache(self._decide)
         self.try_to_decide = cache(self._try_to_decide)

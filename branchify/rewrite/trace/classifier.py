@@ -1,6 +1,5 @@
 """Find what a trace returns, and reduce it to the nodes that this depends on."""
 
-from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor, fx
@@ -14,7 +13,7 @@ from branchify.rewrite.trace.supported import SUPPORTED
 
 
 def is_record(node: fx.Node) -> bool:
-    """A named tuple or a dataclass is built by a node of its own."""
+    """A named tuple is built by a node of its own."""
     return isinstance(node.target, type)
 
 
@@ -78,14 +77,6 @@ def keep_train_logits(graph: fx.Graph, eval_logits: fx.Node) -> None:
 
 
 def _require_averageable(graph: fx.Graph) -> None:
-    records: list[Any] = [
-        node.target for node in graph.nodes if is_record(node) and is_dataclass(node.target)
-    ]
-    if records:
-        raise BranchifyError(
-            f"The model returns a {records[0].__name__}. Wrap it in a module that returns a tensor, a tuple "
-            "or a dict."
-        )
     for node in output_nodes(graph):
         for tensor in tensors_in(facts(node).value):
             if not tensor.is_floating_point():

@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from branchify._utils.introspect import eager_copy, first_weight, is_intercepted, own_tensors
 from branchify._utils.randomness import OwnRandomness
+from branchify.core.records import fields_of
 from branchify.rewrite.trace.node_facts import Region, facts, is_users
 from branchify.rewrite.trace.patches import checkpoints_replaced_by
 from branchify.rewrite.trace.state import own_attributes
@@ -122,6 +123,7 @@ class _RealRun:
 
 
 def _snapshot(value: Any) -> Any:
+    value = fields_of(value) or value
     if isinstance(value, Mapping):
         return {key: _snapshot(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

@@ -50,6 +50,7 @@ class Trace:
     always_eval: list[str]  # the modules that the source's own train() leaves in eval mode
     always_train: list[str]  # and those that its eval() leaves in train mode
     losses: dict[str, str]  # by path, what a module does and its trace does not
+    output_classes: dict[str, type]  # the dataclasses that it returns, and the graphs hold as dicts
 
     @property
     def graphs(self) -> tuple[fx.Graph, fx.Graph]:
@@ -129,6 +130,7 @@ def _trace(
             always_eval=_paths_in_mode(skeleton, training=False),
             always_train=always_train,
             losses=evaluating.losses | training.losses | switched,
+            output_classes=evaluating.output_classes | training.output_classes,
         )
 
 

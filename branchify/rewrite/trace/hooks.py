@@ -9,6 +9,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from timm.models import FeatureHooks
 from torch import fx, nn
 
 from branchify._utils.closures import rebound
@@ -47,7 +48,8 @@ def _run(hook: Hook, is_pre_hook: bool, graph: fx.Graph, changes: Callable[[], N
     added = list(takewhile(lambda node: node is not last, reversed(graph.nodes)))
     given = args[1] if is_pre_hook else args[-1]
     is_handed_back = result is given or (is_pre_hook and len(given) == 1 and result is given[0])
-    if (result is not None and not is_handed_back) or any(facts(node).writes for node in added):
+    is_written = any(facts(node).writes for node in added)
+    if (result is not None and not is_handed_back) or is_written or is_feature_hook(hook):
         changes()
         return result
     # What it asked about sizes decided nothing.
@@ -55,6 +57,19 @@ def _run(hook: Hook, is_pre_hook: bool, graph: fx.Graph, changes: Callable[[], N
         if node.target is expect:
             graph.erase_node(node)
     return None
+
+
+def is_feature_hook(hook: Hook) -> bool:
+    """With these some of timm's backbones collect the maps that they return, so a trace holds their work."""
+    return isinstance(getattr(getattr(hook, "func", None), "__self__", None), FeatureHooks)
+
+
+def run_feature_hooks(layer: nn.Module, args: tuple[Any, ...], result: Any) -> None:
+    """For a layer that is recorded as one call, and whose hooks would therefore not run."""
+    for hook in filter(is_feature_hook, layer._forward_pre_hooks.values()):
+        hook(layer, args)
+    for hook in filter(is_feature_hook, layer._forward_hooks.values()):
+        hook(layer, args, result)
 
 
 def originals_of(skeleton: nn.Module, source: nn.Module) -> dict[int, object]:

@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from branchify._utils.introspect import private_copy, tensors_of
 from branchify._utils.randomness import OwnRandomness
+from branchify.core.records import fields_of
 
 # Their modules run on the meta device, and the tests of the zoo cover their forwards.
 _LIBRARIES = ("torch.nn.", "timm.", "torchvision.models.", "torchvision.ops.", "branchify.")
@@ -77,6 +78,7 @@ def storage(tensor: Tensor) -> int:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    value = fields_of(value) or value
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, tuple | list):

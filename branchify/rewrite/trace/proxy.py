@@ -7,10 +7,11 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, device, fx
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
+from branchify.core.records import fields_of
 from branchify.nn.programs.operations import expect
 from branchify.rewrite.trace.node_facts import DoesNotRun, Untraceable, facts
 from branchify.rewrite.trace.size_tests import SITE, Site, compares_two_maps
@@ -46,6 +47,15 @@ class ValueProxy(fx.Proxy):
         if name in ("data", "requires_grad", "grad"):
             raise Untraceable(f"assigns to a tensor's .{name}, which a trace would miss. Work in place")
         super().__setattr__(name, value)
+
+    def __hash__(self) -> int:
+        """All the stand-ins for the device are one key of a dict, as the device itself is."""
+        return 0 if _is_device(self) else id(self)
+
+    def __eq__(self, other: object) -> Any:
+        if _is_device(self) and _is_device(other):
+            return True
+        return self.tracer.create_proxy("call_function", operator.eq, (self, other), {})
 
     def __bool__(self) -> bool:
         value = facts(self.node).value
@@ -118,6 +128,11 @@ class ValueProxy(fx.Proxy):
         return self._augment(operator.itruediv, operator.truediv, other)
 
 
+def _is_device(item: object) -> bool:
+    value = facts(item.node).value if isinstance(item, ValueProxy) else None
+    return isinstance(value, device) and value.type == "meta"
+
+
 def _callers_instruction() -> Site:
     """Where the model's code is: the same for everything that torch does to serve one of its calls."""
     model_frame = sys._getframe(2)  # past this function and the proxy's method
@@ -128,6 +143,7 @@ def nodes_of(value: Any) -> Any:
     """A module's arguments or result as they are now: nodes for proxies, and None for what is not data."""
     if isinstance(value, fx.Proxy):
         return value.node
+    value = fields_of(value) or value
     if isinstance(value, dict):
         return {key: nodes_of(item) for key, item in value.items() if type(key) in (int, str)}
     if isinstance(value, tuple | list):

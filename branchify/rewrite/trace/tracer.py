@@ -14,9 +14,10 @@ from torch.fx.node import map_aggregate
 from torch.utils.hooks import RemovableHandle
 
 from branchify._utils.introspect import tensors_of
+from branchify.core.records import as_dicts
 from branchify.errors import BranchifyError
 from branchify.rewrite.trace.draws import NoFrozenDraws
-from branchify.rewrite.trace.hooks import bound_to_source, hooks_sorted, originals_of
+from branchify.rewrite.trace.hooks import bound_to_source, hooks_sorted, originals_of, run_feature_hooks
 from branchify.rewrite.trace.node_facts import (
     Call,
     DoesNotRun,
@@ -66,6 +67,7 @@ class ValueTracer(fx.Tracer):
         self.traced_hooks: set[tuple[str, int]] = set()  # by their module's path and their key in it
         self.losses: dict[str, str] = {}  # by path, what a module does and its trace does not
         self.undo: list[Callable[[], None]] = []  # what puts back the attributes that forwards set
+        self.output_classes: dict[str, type] = {}  # the dataclasses that the model returns
         self.nodes_made = 0
         self.evaluating = False
         self.thread = threading.get_ident()
@@ -125,6 +127,7 @@ class ValueTracer(fx.Tracer):
         try:
             if is_leaf:
                 call.result = self.create_proxy("call_module", call.path, args, kwargs)
+                run_feature_hooks(m, args, call.result)
             else:
                 with self._inside(m, call.path):
                     call.result = forward(*args, **kwargs)
@@ -141,7 +144,7 @@ class ValueTracer(fx.Tracer):
             return self.call_module(m, forward, args, kwargs)
         self.calls = callers
         self.regions.append(Region(call.path, range(start, self.nodes_made), given, nodes_of(call.result)))
-        return call.result
+        return as_dicts(call.result, self.output_classes) if m is self.root else call.result
 
     def _refuse_if_in_source(self, module: nn.Module) -> None:
         """The ensemble would share its weights, and checking the trace would move its statistics."""

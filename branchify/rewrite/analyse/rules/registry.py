@@ -8,7 +8,9 @@ from torch import Tensor, fx, nn
 from torch.fx.node import map_arg
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.ops import FrozenBatchNorm2d
 
+from branchify._utils.introspect import is_frozen_batch_norm
 from branchify.nn.programs.operations import function_names
 from branchify.rewrite.analyse.widths import Dim, Width, fix, spaces_in
 from branchify.rewrite.trace.node_facts import evaluate, facts
@@ -160,7 +162,10 @@ def operation_name(node: fx.Node) -> str:
 
 def find_rule(item: nn.Module | fx.Node) -> ChannelRule | None:
     keys = type(item).__mro__ if isinstance(item, nn.Module) else (item.target, operation_name(item))
-    return next((_RULES[key] for key in keys if key in _RULES), None)
+    found = next((_RULES[key] for key in keys if key in _RULES), None)
+    if found is None and isinstance(item, nn.Module) and is_frozen_batch_norm(item):
+        return _RULES[FrozenBatchNorm2d]
+    return found
 
 
 def is_leaf(module: nn.Module) -> bool:
