@@ -185,7 +185,7 @@ def classifier(folder: Path) -> Client:
     return Client(model, None, DataLoader(train, 16), test, "accuracy", lambda output: output.logits, score)
 
 
-CLIENTS = {DETR: detr, "smp.FPN": segmenter, RESNET: classifier}
+CLIENTS = {RESNET: classifier, DETR: detr, "smp.FPN": segmenter}
 
 
 def scores(client: Client, models: dict[str, nn.Module]) -> record.Row:

@@ -85,7 +85,9 @@ class _Pass:
     def run_branches(self, batch: Tensor) -> dict[str, Tensor]:
         """The anchors need only the sizes of the feature maps, so that is all that these have."""
         outputs = self.ensemble.each_branch(batch)
-        self.members = [{name: one[name].transpose(1, 2) for name in one if name != MAP_SIZES} for one in outputs]
+        self.members = [
+            {name: one[name].transpose(1, 2) for name in one if name != MAP_SIZES} for one in outputs
+        ]
         self.mean = {
             name: torch.stack([one[name] for one in self.members]).mean(0) for name in self.members[0]
         }

@@ -181,6 +181,7 @@ class Named(nn.Module):
         return Scores(scores[:, :5], scores[:, 5:])
 
 
+@pytest.mark.filterwarnings("ignore:The ensemble follows")
 def test_keyword_inputs_and_dataclass_outputs_are_the_sources(images, tmp_path):
     source = Named().eval()
     single = branchify.transform(source, n=1, init="inherit", input_size=SMALL)

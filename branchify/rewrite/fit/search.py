@@ -16,7 +16,7 @@ from branchify.rewrite.analyse.learning import looks_trained
 from branchify.rewrite.build.assembly import Assembler
 from branchify.rewrite.fit.features import Trunks
 from branchify.rewrite.fit.fitter import Fitter
-from branchify.rewrite.fit.following import follows
+from branchify.rewrite.fit.following import follows, is_poor
 from branchify.rewrite.fit.generated import generated_sample
 from branchify.rewrite.fit.inputs import Inputs
 from branchify.rewrite.options import Options
@@ -76,11 +76,13 @@ class SplitSearch:
 
     def _try(self, scheme: Scheme, missed: dict[Scheme, FitReport]) -> bool:
         candidate = self._fitted(scheme)
-        if follows(candidate.report):
+        # A head ignores much of what varies in its features, so the latest split of a backbone needs less.
+        is_backbone = candidate.fitter.builder.split.gives_features
+        if follows(candidate.report) or (is_backbone and not self._best and not is_poor(candidate.report)):
             self._best = candidate
         else:
             missed[scheme] = candidate.report
-        return self._best is candidate
+        return follows(candidate.report)
 
     def _fitted(self, scheme: Scheme) -> Candidate:
         """Tuning is slow and gains little, so it is only for a fit that falls short when no other serves."""
