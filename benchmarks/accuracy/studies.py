@@ -96,7 +96,7 @@ CAMVID = Study(
 # The most important come first, since a deadline leaves the last ones undone.
 STUDIES = (
     _paper("clothing", 50, _weighted(0), _weighted(3), _split_at("layer2"), _split_at("layer4"), *_TAUGHT),
-    _finetune("clothing", _weighted(1), _split_at("layer3"), *_TAUGHT),
+    _finetune("clothing", _weighted(1), _split_at("layer4"), _split_at("layer3"), *_TAUGHT),
     CAMVID,
     _paper("trashnet", 80),
     _finetune("trashnet"),
