@@ -1,9 +1,8 @@
-"""Twenty classes of CIFAR-100 as a folder of links, and the small networks that are trained on them."""
+"""Twenty classes of CIFAR-100 as a folder of links, and the small network that is trained on them."""
 
 from collections import OrderedDict
 from pathlib import Path
 
-import timm
 import typer
 from timm.models.resnet import BasicBlock, downsample_conv
 from torch import nn
@@ -48,13 +47,6 @@ def small_resnet(num_classes: int = CLASSES, width: int = 36) -> nn.Module:
         "fc": nn.Linear(4 * width, num_classes),
     }
     return nn.Sequential(OrderedDict(layers))
-
-
-def small_mobilenet(num_classes: int = CLASSES) -> nn.Module:
-    """Inverted residual blocks at the same three resolutions."""
-    stages = [["ds_r1_k3_s1_c24"], ["ir_r2_k3_s2_e4_c48"], ["ir_r2_k3_s2_e4_c96"]]
-    blocks = timm.models._efficientnet_builder.decode_arch_def(stages)
-    return timm.models.EfficientNet(blocks, num_classes=num_classes, num_features=256)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Does any way to cut a run into cycles beat one long cycle, at the same number of steps?
 
-Stacks are fitted on validation images and scored on test images. `benchmarks.distil` runs this first, since
-it learns from the same checkpoints.
+Stacks are fitted on validation images and scored on test images.
 """
 
 import shutil
@@ -12,6 +11,7 @@ from itertools import accumulate, pairwise, product
 from pathlib import Path
 
 import torch
+import typer
 from torch import Tensor, nn
 
 from benchmarks import cifar_subset, fashion_subset, record
@@ -29,7 +29,7 @@ SUBSETS = {"CIFAR-100 subset": cifar_subset, "Fashion-MNIST": fashion_subset}
 PREPROCESSING = Preprocessing((3, 16, 16), (0.45,) * 3, (0.27,) * 3)
 BATCH = 32
 LAYERS = ((3, 16, 2), (16, 32, 1), (32, 64, 2), (64, 64, 2))  # inputs, outputs and stride
-TRAIN_IMAGES, FURTHER_IMAGES, VALIDATION_IMAGES = 480, 2520, 1000  # the further ones are for distillation
+TRAIN_IMAGES, DRAWN_FROM, VALIDATION_IMAGES = 480, 3000, 1000
 PRETRAINING_IMAGES, PRETRAINING_EPOCHS = 64, 8  # images of each class
 Batches = list[tuple[Tensor, Tensor]]
 # Each cycle's share of the run. From scratch, a third is as long as the paper's cycle: 350 epochs over 24.
@@ -50,7 +50,7 @@ class Data:
     def __init__(self, name: str, source: Path, work: Path) -> None:
         self.classes = cifar_subset.CLASSES if SUBSETS[name] is cifar_subset else len(fashion_subset.CLASSES)
         if not (done := work / name / ".done").exists():
-            SUBSETS[name].make_subset(source, work / name, (TRAIN_IMAGES + FURTHER_IMAGES) // self.classes)
+            SUBSETS[name].make_subset(source, work / name, DRAWN_FROM // self.classes)
             done.touch()
         self.dataset = open_dataset(work / name)
         self.train_images = self.images("train", range(TRAIN_IMAGES))
@@ -60,10 +60,6 @@ class Data:
     @cached_property
     def test(self) -> Batches:
         return batches(self.images("test", range(len(self.dataset.splits["test"]))))
-
-    @cached_property
-    def more_images(self) -> Images:
-        return self.images("train", range(TRAIN_IMAGES + FURTHER_IMAGES))
 
     def images(self, split: str, positions: Iterable[int]) -> Images:
         """By their positions in one fixed shuffle."""
@@ -172,11 +168,14 @@ def combinations(data: Data, folder: Path) -> dict[str, nn.Module]:
     return found
 
 
-def open_data(cifar: Path, fashion: Path, work: Path) -> dict[str, Data]:
-    return {name: Data(name, source, work) for name, source in zip(SUBSETS, (cifar, fashion), strict=True)}
-
-
-def measure(datasets: dict[str, Data], start: dict[str, Tensor], work: Path, seeds: int, out: Path) -> None:
+def main(cifar: Path, fashion: Path, work: Path, seeds: int = 5, out: Path = RESULTS) -> None:
+    """CIFAR holds train/CLASS/ and test/CLASS/, and FASHION the four IDX files. Runs are kept in WORK."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    datasets = {
+        name: Data(name, source, work) for name, source in zip(SUBSETS, (cifar, fashion), strict=True)
+    }
+    start = pretrained(cifar, work)
     for seed, (name, data), protocol, schedule in product(
         range(seeds), datasets.items(), PROTOCOLS, SCHEDULES
     ):
@@ -189,3 +188,7 @@ def measure(datasets: dict[str, Data], start: dict[str, Tensor], work: Path, see
             rows.append(record.rounded(label | {"arm": arm} | scores(combined, data.test) | on_val))
             print(rows[-1], flush=True)
         record.write(out, record.environment(), rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)

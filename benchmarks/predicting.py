@@ -71,7 +71,7 @@ def timm_loop(model: nn.Module, folder: Path, out: Path, workers: int, layout: t
 
 
 def with_predict(model: nn.Module, folder: Path, out: Path) -> None:
-    branchify.predict(model, folder, out=out, batch_size=BATCH)
+    branchify.predict(model, folder, out=out, batch_size=BATCH, overwrite=True)
 
 
 CONTENDERS = {

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import typer
 from filelock import FileLock
-from torch import Tensor, nn
+from torch import Tensor
 
 import branchify
 from benchmarks import cifar_subset, fashion_subset, record
@@ -59,13 +59,13 @@ class Run:
     def folder(self) -> Path:
         return self.work / self.data_name / f"{self.arm}-decay{self.weight_decay}-seed{self.seed}"
 
-    def trained(self, build: Callable[[], nn.Module] | None = None, **options: object) -> Path:
-        """The model's file, which is made if it is missing. `build` and `options` are for other arms."""
+    def trained(self) -> Path:
+        """The model's file, which is made if it is missing."""
         protocol, file = PROTOCOLS[self.data_name], self.folder / "model.safetensors"
         if not file.exists():
             torch.manual_seed(self.seed)
             branchify.train(
-                build() if build else small_resnet(protocol.classes, protocol.width),
+                small_resnet(protocol.classes, protocol.width),
                 self.data,
                 self.folder,
                 recipe="strong",
@@ -75,7 +75,7 @@ class Run:
                 weight_decay=self.weight_decay,
                 seed=self.seed,
                 resume=True,
-                **(options if build else {"n": BRANCHES[self.arm]}),
+                n=BRANCHES[self.arm],
             )
         return file
 
@@ -128,8 +128,6 @@ def measure_all(data_name: str, source: Path, work: Path, file: Path) -> None:
     for arm in BRANCHES:
         candidates = [Run(data_name, work, arm, decay) for decay in protocol.weight_decays]
         best[arm] = max(candidates, key=lambda run: measured(file, [run], "val")["accuracy"])
-    for run in best.values():
-        measured(file, [run], "train")
     for seed in range(protocol.seeds):
         for run in best.values():
             measured(file, [replace(run, seed=seed)], "test")

@@ -15,11 +15,14 @@ from torch.utils._pytree import tree_leaves
 
 import branchify
 from benchmarks import record
-from benchmarks.targets import list_targets
+from benchmarks.accuracy.networks import UNet
+from benchmarks.targets import Target, list_targets
 
 RESULTS = record.RESULTS / "training-memory.json"
 BATCH = 8
+OWN_UNET = Target("own", lambda: UNet(num_classes=11), (3, 96, 128), (3, 32, 32))  # as for CamVid
 NETWORKS = (
+    "own:UNet",
     "torchvision:deeplabv3_resnet50",
     "torchvision:lraspp_mobilenet_v3_large",
     "torchvision:r3d_18",
@@ -72,7 +75,7 @@ def peak_bytes(model: nn.Module, size: tuple[int, ...]) -> int:
 
 
 def measure(name: str) -> record.Row:
-    target = list_targets()[name]
+    target = (list_targets() | {"own:UNet": OWN_UNET})[name]
     source, size = target.build_weightless(), target.input_size
     ensemble = branchify.transform(source, input_size=size)
     peaks = {"source_bytes": peak_bytes(source, size), "bytes": peak_bytes(ensemble, size)}

@@ -11,7 +11,7 @@ def small_resnet(num_classes: int) -> nn.Module:
 
 
 def quick_resnet(num_classes: int) -> nn.Module:
-    """1.2 M parameters. Its stem cuts the image into patches, which a CPU does quickly."""
+    """Its stem cuts the image into patches, which a CPU does quickly."""
     model = ResNet(BasicBlock, (1, 1, 1, 1), num_classes, channels=(32, 64, 128, 256))
     model.conv1, model.maxpool = nn.Conv2d(3, model.bn1.num_features, 4, 4, bias=False), nn.Identity()
     return model

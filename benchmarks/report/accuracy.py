@@ -1,20 +1,22 @@
 """Plain, branched and a deep ensemble, on real photos."""
 
+from pathlib import Path
+
 from benchmarks import record
 from benchmarks.accuracy import engine_time
 from benchmarks.accuracy.results import RESULTS
-from benchmarks.accuracy.studies import BRANCHED, DEEP, PLAIN, STUDIES, Study
+from benchmarks.accuracy.studies import BRANCHED, DEEP, PLAIN, STUDIES, Setting, Study
 from benchmarks.report.pages import measured_on, score, table
-
-NAMES = {"clothing": "Clothing", "trashnet": "TrashNet", "camvid": "CamVid"}
+from branchify.metrics.evaluation import headline
+from branchify.metrics.wording import TITLES
 
 
 def rows_of(study: Study, kind: str, **label: str) -> list[record.Row]:
-    return record.matching(record.read(RESULTS), {"study": study.name, "kind": kind, **label})
+    return record.matching(_read(RESULTS), {"study": study.name, "kind": kind, **label})
 
 
-def finished(question: str | None = None) -> list[Study]:
-    return [study for study in STUDIES if question in (None, study.question) and rows_of(study, "test")]
+def _read(file: Path) -> list[record.Row]:
+    return record.read(file) if file.exists() else []
 
 
 def _gaps(row: record.Row) -> list[str]:
@@ -27,78 +29,48 @@ def _gaps(row: record.Row) -> list[str]:
     return texts
 
 
-def _time(study: Study, arm: str) -> str:
-    if arm == PLAIN:
-        return "1"
-    rows = record.matching(record.read(engine_time.RESULTS), {"study": study.name, "arm": arm})
-    return " / ".join(f"{row['ratio']:.2f}" for row in rows)
-
-
-def _answer(question: str, main: str = "accuracy") -> str:
-    """Each model's scores on the test images, and then their differences."""
-    scores, differences = [], []
-    for study in finished(question):
-        for arm in (PLAIN, BRANCHED, DEEP):
-            runs = rows_of(study, "test", arm=arm)
-            figures = (score(runs, key) for key in (main, "nll", "accepted"))
-            scores.append([NAMES[study.data], arm.capitalize(), *figures, _time(study, arm)])
-        differences += [
-            [NAMES[study.data], f"{row['arm']} less {row['against']}".capitalize(), *_gaps(row)]
-            for row in rows_of(study, "difference")
-        ]
-    title = "Accuracy" if main == "accuracy" else "Dice"
-    accepted = f"Accepted at {finished(question)[0].risk:.0%} risk"
-    return "\n\n".join(
-        [
-            table(["Data", "Model", title, "NLL", accepted, "Time, batch 1 / 16"], scores),
-            table(["Data", "Difference", f"{title}, points", "NLL"], differences),
-        ]
-    )
-
-
-def quick() -> str:
-    return _answer("quick")
-
-
-def paper() -> str:
-    return _answer("paper")
-
-
-def strong() -> str:
-    return _answer("strong")
-
-
-def finetune() -> str:
-    return _answer("finetune")
-
-
-def masks() -> str:
-    return _answer("masks", "image_dice")
-
-
-def tuning() -> str:
+def _scores(study: Study) -> str:
     lines = []
-    for study in finished():
-        for setting in study.settings:
-            cells = []
-            for arm in (PLAIN, BRANCHED):
-                (row,) = record.matching(rows_of(study, "tuning", arm=arm), setting._asdict())
-                main = next((key for key in ("accuracy", "dice") if key in row), None)
-                text = f"{score([row], main)} / {score([row], 'nll')}" if main else "diverged"
-                is_chosen = record.find(rows_of(study, "test", arm=arm), setting._asdict())
-                cells.append(f"**{text}**" if is_chosen else text)
-            lines.append([f"`{study.name}`", *(f"{value:g}" for value in setting), *cells])
-    return table(["Study", "Rate", "Weight decay", "Plain", "Branched"], lines)
+    for arm in (PLAIN, BRANCHED, DEEP):
+        runs = rows_of(study, "test", arm=arm)
+        main = "accuracy" if "accuracy" in runs[0] else "image_dice"
+        times = record.matching(_read(engine_time.RESULTS), {"study": study.name, "arm": arm})
+        time = "1" if arm == PLAIN else " / ".join(f"{row['ratio']:.2f}" for row in times)
+        lines.append([arm, *(score(runs, key) for key in (main, "nll", "accepted")), time])
+    accepted = f"Accepted at {study.risk:.0%} risk, in hindsight"
+    return table(["On test images", TITLES[main], "NLL", accepted, "Time, batch 1 / 16"], lines)
 
 
-def trials() -> str:
-    lines = [
-        [f"`{study.name}`", row["arm"], row["against"], *_gaps(row)]
-        for study in finished()
-        for row in rows_of(study, "trial")
-    ]
-    return table(["Study", "Trial", "Against", "Accuracy or Dice, points", "NLL"], lines)
+def _differences(study: Study, kind: str, title: str) -> str:
+    lines = [[row["arm"], row["against"], *_gaps(row)] for row in rows_of(study, kind)]
+    return table([title, "Against", "Points", "NLL"], lines) if lines else ""
 
 
-def machines() -> str:
-    return f"Trained with {measured_on(RESULTS)}.\nTimed with {measured_on(engine_time.RESULTS)}."
+def _tuning(study: Study) -> str:
+    """Bold is what each side chose."""
+
+    def cell(arm: str, setting: Setting) -> str:
+        (row,) = record.matching(rows_of(study, "tuning", arm=arm), setting._asdict())
+        text = score([row], headline(row)) if "nll" in row else "diverged"
+        return f"**{text}**" if record.find(rows_of(study, "test", arm=arm), setting._asdict()) else text
+
+    header = ["Rate and decay, on validation", *(f"{lr:g}, {decay:g}" for lr, decay in study.settings)]
+    return table(header, [[arm, *(cell(arm, each) for each in study.settings)] for arm in (PLAIN, BRANCHED)])
+
+
+def studies() -> str:
+    """A section for each that is finished."""
+    parts = []
+    for study in STUDIES:
+        if runs := rows_of(study, "test"):
+            parts += [
+                f"### `{study.name}`",
+                _scores(study),
+                _differences(study, "difference", "On test images"),
+                _tuning(study),
+                _differences(study, "trial", "Trial, on validation"),
+                f"Trained with {measured_on(runs)}.",
+            ]
+    if times := _read(engine_time.RESULTS):
+        parts.append(f"Timed with {measured_on(times)}.")
+    return "\n\n".join(filter(None, parts)) or "No study has been run to its end yet."

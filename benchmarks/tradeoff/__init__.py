@@ -1,1 +1,0 @@
-"""Accuracy against measured time: the same networks are trained, scored and timed."""
