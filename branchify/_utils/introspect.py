@@ -1,6 +1,7 @@
 """Questions about a user's model, answered without changing it."""
 
 import copy
+import inspect
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from functools import partial
@@ -31,6 +32,24 @@ def unwrap(model: object) -> nn.Module:
         return unwrap(model.module)
     compiled = dict(model.named_children()).get("_orig_mod")
     return model if compiled is None else unwrap(compiled)
+
+
+def taking_its_input_first(model: M) -> M:
+    """The model, or where its forward takes keywords alone, a twin with the same layers that does not."""
+    signature = inspect.signature(model.forward)
+    first, *others = signature.parameters.values() or [None]
+    if first is None or first.kind is not first.KEYWORD_ONLY:
+        return model
+    kind: Any = type(model)
+
+    def forward(self: M, x: Tensor) -> Any:
+        return kind.forward(self, **{first.name: x})
+
+    positional = (first.replace(name=name, kind=first.POSITIONAL_OR_KEYWORD) for name in ("self", first.name))
+    vars(forward)["__signature__"] = signature.replace(parameters=[*positional, *others])
+    twin = copy.copy(model)
+    twin.__class__ = type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
+    return twin
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import CallStack, RunFailed, dry_run
-from branchify._utils.introspect import advice_on_input_size, format_size
+from branchify._utils.introspect import advice_on_input_size, format_size, taking_its_input_first
 from branchify.cost.detectors import run_all_layers
 from branchify.errors import BranchifyError
 from branchify.nn.plan import Cost
@@ -32,7 +32,7 @@ class Count:
 
 def count(model: nn.Module, input_size: InputSize, role: str) -> Count:
     try:
-        macs, torch_macs, operations = dry_run(model, input_size, _count_operations)
+        macs, torch_macs, operations = dry_run(taking_its_input_first(model), input_size, _count_operations)
     except RunFailed as failure:
         raise BranchifyError(
             f"The {role} does not run at input size {format_size(input_size)}: {failure}. "

@@ -77,8 +77,11 @@ class _Pass:
         )
 
     def run(self, images: Sequence[Tensor], targets: Any) -> Any:
-        result = self.source.forward(images, targets)
-        for found, image, size in zip(result, images, self.resized, strict=False):
+        try:
+            result, resized = self.source.forward(images, targets), self.resized
+        finally:
+            vars(self).clear()  # the stand-in refers back to this, which would keep the maps in memory
+        for found, image, size in zip(result, images, resized, strict=False):
             found["box_spread"] = resize_boxes(found["box_spread"], size, image.shape[-2:])
         return result
 

@@ -101,8 +101,8 @@ class Ensemble(TimmInterface):
             raise BranchifyError(f"The ensemble needs its input, first or as {self._input_name}=.")
         for name, value in named.items():
             default = self._defaults.get(name, ...)
-            # transformers leaves its switches at None, which is off.
-            if value is not default and (isinstance(value, Tensor) or value != (default or False)):
+            is_off = default is None and value is False  # transformers leaves its switches at None
+            if isinstance(value, Tensor) or not (value == default or is_off):
                 raise BranchifyError(
                     f"The ensemble was made from a call without {name}, and cannot take it now. Leave it "
                     "out, or transform a module whose forward passes it to the source."

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from branchify._utils.checks import InputSize, check_input_size
-from branchify._utils.introspect import default_input_size, first_weight
+from branchify._utils.introspect import first_weight
 from branchify._utils.randomness import OwnRandomness
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
@@ -23,6 +23,7 @@ from branchify.rewrite.options import Options
 from branchify.rewrite.solve.planner import Planner
 from branchify.rewrite.solve.scheme import Scheme
 from branchify.rewrite.trace.graphs import trace
+from branchify.zoo.hugging_face import configured_size
 
 
 def rewrite(
@@ -39,7 +40,7 @@ def rewrite(
         with seeded:
             inputs = None if data is None else Inputs(data, source, options.input_size)
             size = options.input_size or (
-                check_input_size(tuple(inputs.example.shape)) if inputs else default_input_size(source)
+                check_input_size(tuple(inputs.example.shape)) if inputs else configured_size(source)
             )
             traced = trace(source, size, is_leaf)
             planner = Planner(traced, options)

@@ -12,6 +12,7 @@ from branchify.core.info import ModelInfo, input_size_of
 from branchify.cost.audit import audit, audit_against_plan
 from branchify.cost.report import Report
 from branchify.errors import BranchifyError
+from branchify.nn.detector import Detector
 from branchify.nn.ensemble import Ensemble
 from branchify.workflows.transform import transform
 from branchify.zoo.by_name import build_for_counting, build_for_timing
@@ -41,6 +42,7 @@ def refuse_for_an_ensemble(options: Mapping[str, Any], done: str) -> None:
 
 
 def _audited(model: nn.Module, tolerance: float, options: dict[str, Any]) -> Report:
+    model = model.backbone if isinstance(model, Detector) else model  # which holds all its layers
     if isinstance(model, Ensemble):
         refuse_for_an_ensemble(options, "audited")
         return audit_against_plan(model, tolerance)

@@ -16,7 +16,7 @@ from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
 from branchify.core.running import answer_to, fastest_layout, in_eval_mode
 from branchify.core.task import Task, TaskKind
-from branchify.core.task_finding import task_of
+from branchify.core.task_finding import require_predictions, task_of
 from branchify.data.images import Images
 from branchify.data.labelled import LabelledData
 from branchify.data.samples import Sample
@@ -64,6 +64,7 @@ class ImageModel:
         assumed_task: TaskKind | None = None,
     ) -> "ImageModel":
         """It runs the network, so that what is wrong with it shows before any image is read."""
+        require_predictions(network)
         prepared = required_preprocessing(network, title, preprocessing)
         noise = _noise(prepared)
         try:

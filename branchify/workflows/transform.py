@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import nn
 
 from branchify._utils.checks import check_choice
-from branchify._utils.introspect import unwrap
+from branchify._utils.introspect import taking_its_input_first, unwrap
 from branchify.core.answer import wrong_kind
 from branchify.core.detectors import is_detector
 from branchify.engines.accelerate import ENGINES, Engine
@@ -101,7 +101,7 @@ def transform(
         return rewrite_part(source, part, options, data, branched)
     if is_detector(source):
         return rewrite_detector(source, options, data, branched)
-    return branched(source, options, data)
+    return branched(taking_its_input_first(source), options, data)
 
 
 def _branched(engine: Engine, source: nn.Module, options: Options, data: Iterable[Any] | None) -> Ensemble:

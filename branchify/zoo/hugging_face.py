@@ -7,6 +7,8 @@ from timm.data.transforms import interp_mode_to_str
 from torch import nn
 from torchvision.transforms.functional import _interpolation_modes_from_int
 
+from branchify._utils.checks import InputSize
+from branchify._utils.introspect import default_input_size
 from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
 from branchify.errors import BranchifyError, summarise
@@ -61,12 +63,18 @@ def info_of(model: Any) -> ModelInfo:
     )
 
 
+def configured_size(model: nn.Module) -> InputSize:
+    """`default_input_size`, which a model of transformers leaves to its image processor."""
+    preprocessing = info_of(model).preprocessing if is_from_transformers(model) else None
+    return preprocessing.input_size if preprocessing else default_input_size(model)
+
+
 def _preprocessing_at(place: str) -> Preprocessing | None:
     """That of the folder or repository which the model came from. The hub is asked last."""
     from transformers import AutoImageProcessor
 
     for is_local in (True, False) if place else ():
-        with suppress(OSError, ValueError, ImportError):
+        with suppress(OSError, ValueError, ImportError, KeyError, TypeError):
             options = {"local_files_only": is_local, "trust_remote_code": False}
             return preprocessing_of(AutoImageProcessor.from_pretrained(place, **options))
     return None

@@ -4,6 +4,7 @@ import copy
 import pickle
 import runpy
 from collections import OrderedDict
+from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -179,9 +180,18 @@ def test_an_exported_detector_finds_the_same_boxes(kind, tmp_path):
         branchify.export(detector, tmp_path / "detector.pt2")
 
 
-def test_verbs_that_read_scores_point_to_the_example():
-    with pytest.raises(BranchifyError, match=r"examples/detector\.py"):
-        branchify.calibrate(tiny("FCOS"), [(torch.rand(200, 3, 8, 8), torch.arange(200) % 2)])
+def test_verbs_that_read_scores_point_to_the_example(tmp_path):
+    data = Path(__file__).parents[1] / "release/format2/data"
+    branchify.save(detector := branchify.transform(tiny("FCOS")), file := tmp_path / "detector")
+    for verb in (
+        lambda: branchify.calibrate(detector, [(torch.rand(200, 3, 8, 8), torch.arange(200) % 2)]),
+        lambda: branchify.evaluate(file, data),
+        lambda: list(branchify.predict(file, data)),
+        lambda: branchify.train(tiny("SSD"), data, out=tmp_path / "first"),
+        lambda: branchify.train("torchvision:fcos_resnet50_fpn", data, out=tmp_path / "second"),
+    ):
+        with pytest.raises(BranchifyError, match=r"examples/detector\.py"):
+            verb()
 
 
 def test_the_example_learns_to_find_its_rectangles():

@@ -176,7 +176,7 @@ class Named(nn.Module):
         super().__init__()
         self.net = small_net(classes=6)
 
-    def forward(self, image, flip=False):
+    def forward(self, *, image, flip=False):
         scores = self.net(image.flip(-1) if flip else image)
         return Scores(scores[:, :5], scores[:, 5:])
 
@@ -185,9 +185,10 @@ class Named(nn.Module):
 def test_keyword_inputs_and_dataclass_outputs_are_the_sources(images, tmp_path):
     source = Named().eval()
     single = branchify.transform(source, n=1, init="inherit", input_size=SMALL)
-    torch.testing.assert_close(vars(single(image=images, flip=False)), vars(source(images)))
+    torch.testing.assert_close(vars(single(image=images, flip=False)), vars(source(image=images)))
 
     ensemble = branchify.transform(source, data=torch.randn(32, *SMALL), split="net.stage3")
+    assert branchify.audit(source, ensemble).ok
     members, output = ensemble(image=images, members=True), ensemble(images)
     assert type(members) is type(output) is Scores and output.note is None
     torch.testing.assert_close(output.age, members.age.mean(0))

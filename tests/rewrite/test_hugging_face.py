@@ -1,5 +1,7 @@
 """The CNNs of transformers, against the source, its image processors and its Trainer."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import timm
@@ -150,5 +152,12 @@ def test_a_name_on_the_hub_is_a_model(folder, monkeypatch):
     first = next(iter(theirs))
     assert torch.equal(model.state_dict()[first], theirs[first])
     assert model(torch.randn(2, *SIZE)).logits.shape == (2, 5) and model.preprocessing["input_size"] == SIZE
+    data = Path(__file__).parents[1] / "release/format2/data"
+    branchify.train("someone/tiny", data, out=folder.parent / "run", pretrained=True, epochs=1)
+    assert {found.label for found in branchify.predict(folder.parent / "run", data)} <= {
+        "red",
+        "green",
+        "blue",
+    }
     with pytest.raises(BranchifyError, match="someone/else does not exist"):
         build_for_training("someone/else", 5, None, pretrained=True)

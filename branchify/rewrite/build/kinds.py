@@ -44,6 +44,8 @@ class Kind:
             kind = HuggingFaceClassifier
         ensemble: Ensemble = self.info.attach_to(kind(*parts, self.info.num_classes))
         defaults = {other.name: other.default for other in others if type(other.default) in _SCALARS}
+        if is_from_transformers(source):
+            defaults["return_dict"] = source.config.return_dict
         ensemble.be_called_as(first.name, defaults, self.trace.output_classes)
         if self.gives_features:
             own = dir(ensemble)

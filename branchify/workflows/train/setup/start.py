@@ -11,6 +11,7 @@ from branchify._utils.introspect import private_copy, unwrap
 from branchify.core.answer import Answering, without_thresholds, wrong_kind
 from branchify.core.info import ModelInfo
 from branchify.core.seen import SeenImages
+from branchify.core.task_finding import require_predictions
 from branchify.errors import BranchifyError
 from branchify.files.header import MODEL_KEY
 from branchify.files.origins import Origin, origin_of, saved_model_file
@@ -85,7 +86,7 @@ def _start_with(given: nn.Module, is_said_trained: bool, own_layers: nn.Module, 
 
 
 def _trainable(given: object) -> nn.Module:
-    model = without_thresholds(unwrap(given))
+    require_predictions(model := without_thresholds(unwrap(given)))
     if isinstance(model, Answering) and not isinstance(model, Ensemble):
         raise wrong_kind(model, "train", "Start from a network that it was made of, or distil it into one.")
     return model
