@@ -1,7 +1,7 @@
 """Checks on arguments, and the limits they enforce."""
 
 import os
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from itertools import islice
 from math import prod
 from numbers import Integral, Real
@@ -79,12 +79,12 @@ def check_input_size(value: object) -> InputSize:
 
 def check_image_size(value: object) -> InputSize:
     """For code that reads image files, and so has no use for a signal or a volume."""
-    size = check_input_size(value)
-    if len(size) != 3:
+    if isinstance(value, Sized) and len(value) != 3:
         raise BranchifyError(
-            f"input_size must be (channels, height, width) with no batch dimension; got {value!r}."
+            f"input_size must be (channels, height, width), such as 3,224,224, with no batch dimension; "
+            f"got {value!r}."
         )
-    return size
+    return check_input_size(value)
 
 
 def check_tolerance(value: object) -> float:

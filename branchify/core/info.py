@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from branchify._utils.checks import InputSize, check_input_size
 from branchify._utils.introspect import default_input_size
 from branchify.core.detectors import is_detector, usual_image_size
-from branchify.core.preprocessing import Preprocessing
+from branchify.core.preprocessing import Preprocessing, usual_crop
 from branchify.core.seen import SeenImages, all_of
 from branchify.core.task import Task
 from branchify.errors import BranchifyError
@@ -20,7 +21,8 @@ M = TypeVar("M", bound=nn.Module)
 
 INFO_VERSION = 1
 _RECORD = "_branchify_info"
-_SEEN = ("learned_from", "chosen_by")
+_WEIGHTS = "some_weights"  # those that the record of images was true of
+_SEEN = ("learned_from", "chosen_by", "calibrated_on")
 # Users and timm read and set these as attributes of the model, so that is where they are kept.
 _ATTRIBUTES = (
     "num_classes",
@@ -46,8 +48,9 @@ class ModelInfo:
     ignored_value: int | None = None  # that of their unlabelled pixels
     calibration: dict[str, Any] | None = None  # what `calibrate` promised, and on how much data
     learned_from: SeenImages | None = None
-    learned_more: bool | None = None  # it was also made from a model that kept no such record
+    learned_more: bool | None = None  # it also owes something to training that kept no such record
     chosen_by: SeenImages | None = None  # the images whose labels picked its epoch, weights or exits
+    calibrated_on: SeenImages | None = None
     # Models of formats 1 and 2 have these fingerprints of a whole data set in place of the two records.
     held_out_from: str | None = None  # if `train` had to divide the data
     chosen_on: str | None = None
@@ -59,7 +62,9 @@ class ModelInfo:
     def of(cls, model: nn.Module) -> "ModelInfo":
         own = vars(model)
         attributes = {name: own[name] for name in _ATTRIBUTES if name in own}
-        return cls.from_dict(own.get(_RECORD, {}) | attributes)
+        record = own.get(_RECORD, {})
+        was_trained_since = _WEIGHTS in record and not _has_weights(model, record[_WEIGHTS])
+        return cls.from_dict(record | attributes | ({"learned_more": True} if was_trained_since else {}))
 
     def attach_to(self, model: M) -> M:
         """Stores plain data alone, so the model can still be pickled and opened without branchify."""
@@ -101,8 +106,11 @@ class ModelInfo:
     def having_seen(self, *others: "ModelInfo") -> "ModelInfo":
         """For a model that was made from others too, and so owes something to every image that they saw."""
         infos = self, *others
-        records = {name: all_of(getattr(info, name) for info in infos) for name in _SEEN}
-        return self.with_changes(**records, learned_more=any(info.learned_more for info in infos) or None)
+        return self.with_changes(
+            learned_from=all_of(info.learned_from for info in infos),
+            learned_more=any(info.learned_more for info in infos) or None,
+            chosen_by=all_of(info.chosen_by for info in infos),
+        )
 
     @property
     def records_all_it_learned(self) -> bool:
@@ -131,6 +139,25 @@ def note_libraries(model: M, libraries: dict[str, str]) -> M:
     vars(model)[_RECORD] = vars(model).get(_RECORD, {}) | {"libraries": libraries}
     ModelInfo.from_dict(vars(model)[_RECORD])  # refuses a record from a newer version
     return model
+
+
+def note_weights(model: M) -> M:
+    """As a model goes to its user: if their own loop trains it further, its record will show a gap."""
+    for module in model.modules():
+        if "learned_from" in (record := vars(module).get(_RECORD, {})):
+            vars(module)[_RECORD] = {_WEIGHTS: _some_weights(module).tolist()} | record
+    return model
+
+
+def _some_weights(model: nn.Module) -> Tensor:
+    """The first few of each of the last tensors, which any training changes."""
+    last = [weight for weight in model.parameters() if not weight.is_meta][-4:]
+    return torch.cat([torch.empty(0), *(weight.detach().flatten()[:8].float().cpu() for weight in last)])
+
+
+def _has_weights(model: nn.Module, noted: list[float]) -> bool:
+    now, precisions = _some_weights(model), (torch.float32, torch.float16, torch.bfloat16)
+    return any(torch.tensor(noted).to(precision).float().equal(now) for precision in precisions)
 
 
 def plain_attribute(model: nn.Module, name: str) -> Any:
@@ -174,6 +201,7 @@ def _preprocessing(arguments: object, pixel_range: object) -> Preprocessing | No
     for name in ("mean", "std"):
         if isinstance(values[name], Real):  # one number for every channel
             values[name] = (values[name],) * size[0]
+    values["crop_pct"] = values["crop_pct"] or usual_crop(size, values["crop_mode"])
     return Preprocessing(**{name: value for name, value in values.items() if value})
 
 

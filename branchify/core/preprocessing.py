@@ -9,6 +9,13 @@ from torch import Tensor
 
 from branchify._utils.checks import InputSize
 
+SMALL_SIDE = 128
+
+
+def usual_crop(size: InputSize, crop_mode: str | None = None) -> float:
+    """timm's. Small images are not cropped, and a squash or a border means the whole image."""
+    return 0.875 if max(size[1:], default=0) > SMALL_SIDE and crop_mode in (None, "center") else 1.0
+
 
 @dataclass(frozen=True)
 class Preprocessing:

@@ -23,6 +23,8 @@ SUFFIXES = frozenset(
     | HEIC_SUFFIXES
     | FOREIGN_SUFFIXES
 )
+_BESIDE_IMAGES = frozenset({".txt", ".xml", ".json", ".csv", ".bak", ".part", ".thm"})
+_WITH_A_SIGNATURE = ("JPEG", "PNG", "WEBP", "GIF", "TIFF")
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val"),
@@ -104,5 +106,19 @@ def images_in(
         path = folder / name
         if is_folder:
             yield from images_in(path, keep_unlistable=keep_unlistable, _parents=_parents | {real})
-        elif path.suffix.lower() in SUFFIXES:
+        elif is_image(path):
             yield path
+
+
+def is_image(file: Path) -> bool:
+    """By its suffix, or else by its first bytes, as for downloads such as `photo` or `photo.jpg_large`."""
+    suffix = file.suffix.lower()
+    if suffix in SUFFIXES or suffix in _BESIDE_IMAGES or not file.is_file():
+        return suffix in SUFFIXES
+    try:
+        Image.open(file, formats=_WITH_A_SIGNATURE).close()
+    except Image.DecompressionBombError:
+        return True  # and is refused when it is read
+    except OSError:
+        return False
+    return True

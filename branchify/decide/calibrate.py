@@ -97,7 +97,7 @@ def fit_predictor(
             f"not prove risk={risk} at any confidence. {what_can_be_proved(calibration)}",
             stacklevel=3,
         )
-    return info.with_changes(calibration=calibration).attach_to(predictor)
+    return info.with_changes(calibration=calibration, calibrated_on=None).attach_to(predictor)
 
 
 def what_can_be_proved(calibration: Mapping[str, Any]) -> str:

@@ -28,6 +28,7 @@ from branchify.engines.engine_model import unoptimized
 from branchify.engines.int8 import MAX_DROP, Quantizer
 from branchify.engines.int8_change import Int8Change
 from branchify.engines.interface import output_names, tensors_in, with_plain_containers
+from branchify.engines.onnx_checksum import sealed
 from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_files import metadata_of, open_onnx
 from branchify.engines.onnx_graph import fits_in_onnx, require_onnx, to_onnx
@@ -83,7 +84,7 @@ def export(
     if quantizer:
         with ordinary_modes(torch.device("cpu")):
             content, gap = _with_its_change(file, content, quantizer)
-    write_atomically(file, content)
+    write_atomically(file, sealed(content) if is_onnx else content)
     return gap
 
 
@@ -126,7 +127,7 @@ def _export_detector(detector: nn.Module, file: Path, size: InputSize, has_optio
             "A detector is exported as torchvision exports its own: to .onnx, without members or int8."
         )
     content, gap = detector_as_onnx(detector, size)
-    write_atomically(file, content)
+    write_atomically(file, sealed(content))
     return gap
 
 

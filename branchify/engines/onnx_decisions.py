@@ -13,6 +13,7 @@ from branchify.core.info import ModelInfo, input_size_of
 from branchify.core.running import answer_to
 from branchify.engines.capture import capture, ordinary_modes
 from branchify.engines.checking import TOLERANCES, Reference
+from branchify.engines.onnx_checksum import sealed
 from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_files import FEATURES, INFO_KEY, metadata_of, open_onnx
 from branchify.engines.onnx_graph import to_onnx
@@ -56,7 +57,7 @@ class UndecidedGraph:
         written = answer_to(open_onnx(self._path, content), images).logits
         if (written - answer.logits).abs().max() > 1e-3 * answer.logits.abs().max():
             raise BranchifyError(f"With the decisions, {self._path} gives other logits. Export it again.")
-        return content
+        return sealed(content)
 
     def _followed_by(self, after: ModelProto) -> ModelProto:
         whole, opset = deepcopy(self._graph), max(_opset(self._graph), _opset(after))

@@ -13,6 +13,7 @@ from branchify.core.answer import Answer, Decision
 from branchify.core.info import ModelInfo
 from branchify.core.task import Task
 from branchify.engines.engine_model import EngineModel
+from branchify.engines.onnx_checksum import require_intact
 from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_task import task_in_graph
 from branchify.engines.served import Outputs
@@ -44,6 +45,8 @@ class _FileGraph:
         self.milliseconds: dict[str, float] = {}
         self.refusals: dict[str, str] = {}
         try:
+            if content is None:
+                require_intact(path)
             self._run = OnnxRuntime(content or path)
         except BranchifyError:
             raise

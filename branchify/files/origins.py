@@ -72,8 +72,8 @@ _NOT_A_SAVED_MODEL = {
     Origin.PROGRAM: "is a .pt2 file, and opening it could run code in it. "
     "Give the run, the saved model or an ONNX file instead.",
     Origin.CHECKPOINT: "is a checkpoint: it has weights but no model, classes or preprocessing. Build the "
-    "model and use its load_state_dict, or make it a run: train the model with checkpoint= set to that "
-    "file, epochs=0 and n=1.",
+    "model and use its load_state_dict, or make it a run: train takes it as its checkpoint, and with "
+    "0 epochs and 1 branch leaves it as it is.",
     Origin.FOLDER: "is a folder, and not a run of branchify train: it has no run.json. Give a run, or a "
     "saved model. Several checkpoints become one with branchify stack.",
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from branchify.errors import BranchifyError, summarise
-from branchify.files.tensor_files import CHECKSUM_KEY, metadata_of
+from branchify.files.tensor_files import CHECKSUM_KEY, OF_EVERYTHING, metadata_of
 
 FORMAT_VERSION = 1
 SNAPSHOTS = "snapshots"
@@ -66,6 +66,11 @@ class RunFiles:
         self._require_finished()
         name = metadata_of(self.predictor_file).get(_MADE_FROM, "").rpartition(" ")[0]
         return self.path / Path(name).name if name else self.model_file
+
+    def has_users_predictor(self) -> bool:
+        """One that `save` put there. Those of earlier releases have no tie, and cannot be told apart."""
+        metadata = metadata_of(self.predictor_file)
+        return _MADE_FROM not in metadata and metadata.get(CHECKSUM_KEY, "").startswith(OF_EVERYTHING)
 
     def tie_to(self, model_file: Path) -> dict[str, str]:
         """Metadata for the run's predictor, which the folder stands for only while that file is the same."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from branchify._utils.atomic import write_atomically
 from branchify._utils.checks import check_path
 from branchify._utils.introspect import unwrap
-from branchify.core.info import note_libraries
+from branchify.core.info import note_libraries, note_weights
 from branchify.errors import BranchifyError, summarise
 from branchify.files.header import OtherFormat, library_changes, read_header, write_header
 from branchify.files.hooks import require_only_watching
@@ -60,7 +60,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
             # Copied, so that the model does not change when the file does.
             reader = Reader(lambda key: opened.get_tensor(key).clone(), source)
             loaded = note_libraries(reader.module(header.model), header.libraries)
-    return loaded
+    return note_weights(loaded)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 from branchify.errors import BranchifyError, summarise
 
 CHECKSUM_KEY = "branchify.checksum"
-_OF_EVERYTHING = "all:"  # without it, a checksum is of format 2 and covers the tensors' bytes alone
+OF_EVERYTHING = "all:"  # without it, a checksum is of format 2 and covers the tensors' bytes alone
 
 
 def with_checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
@@ -35,7 +35,7 @@ def open_verified(path: Path) -> Any:
         raise BranchifyError(f"Cannot read {path} ({summarise(error)}). Check its permissions.") from error
     metadata = opened.metadata() or {}
     if (recorded := metadata.pop(CHECKSUM_KEY, None)) is not None:
-        covered = metadata if recorded.startswith(_OF_EVERYTHING) else None
+        covered = metadata if recorded.startswith(OF_EVERYTHING) else None
         if recorded != _checksum(opened.keys(), opened.get_tensor, covered):
             raise BranchifyError(
                 f"{path} does not match its checksum: it is damaged, or was altered. Copy it again. "
@@ -76,4 +76,4 @@ def _checksum(
     if metadata is None:
         return f"{crc:08x}"
     header = json.dumps([layout, sorted(metadata.items())]).encode()
-    return f"{_OF_EVERYTHING}{zlib.crc32(header, crc):08x}"
+    return f"{OF_EVERYTHING}{zlib.crc32(header, crc):08x}"

@@ -66,7 +66,7 @@ def _least_coverage(promised: dict[str, Any]) -> float:
 
 
 def _is_calibration_data(novelty: Tensor, promised: dict[str, Any]) -> bool:
-    """There alone the novelty has the recorded mean and deviation, which for older predictors are 0 and 1."""
+    """For inputs that came as tensors: there alone the novelty has the recorded mean and deviation."""
     deviation, mean = torch.std_mean(novelty.double(), correction=0)
     own_mean, own_deviation = promised.get("novelty", (0, 1))
     is_alike = max(abs(mean.item() - own_mean), abs(deviation.item() - own_deviation)) < _ROUNDING

@@ -51,6 +51,7 @@ class Evaluation:
     against: "Evaluation | None" = None  # another model on the same images
     is_scaled: bool = False  # by a temperature: a calibrated ONNX file of format 2 has no other logits
     left_out: int = 0  # images of the split that the model learned from, or was chosen on
+    has_calibration_images: bool = False
 
     @classmethod
     def of(
@@ -130,6 +131,7 @@ class Evaluation:
             document |= abstaining_scores(self.confidence, self.scorer.tally["error"], self.risk)
         if self.decisions:
             document["calibrated"] = calibrated_scores(self.decisions, self.calibration or {})
+            document["calibrated"]["on_calibration_data"] |= self.has_calibration_images
         if self.is_scaled:
             document["temperature_scaled"] = True
         if self.novelty:

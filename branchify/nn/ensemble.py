@@ -114,7 +114,7 @@ class Ensemble(TimmInterface):
 
     def _can_join(self) -> bool:
         branches = self._subnets()
-        if self.plan.tail is None or not isinstance(self.head, MeanHead):
+        if not (self.plan and self.plan.tail and isinstance(self.head, MeanHead)):
             return False
         return all(branch.can_join(branches[0]) for branch in branches)
 

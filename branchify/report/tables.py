@@ -90,7 +90,7 @@ def promises(columns: Columns) -> Table | None:
 
 def _on_promises(model: str, own: Document) -> Iterator[str]:
     if own["on_calibration_data"]:
-        yield f"{model} seems to have been calibrated on these very images, so they cannot test its promises."
+        yield f"{model} was calibrated on some or all of these images, so they cannot test its promises."
     if own["risk_interval"] and own["promised_risk"] and own["risk_interval"][0] > own["promised_risk"]:
         yield f"{model} clearly exceeds its promised risk here. Calibrate it on images like these."
     if own["coverage_interval"][1] < own["least_coverage"]:

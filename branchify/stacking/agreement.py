@@ -25,7 +25,9 @@ def agreed_info(infos: Mapping[str, ModelInfo]) -> ModelInfo:
     first, *others = {(info.learned_from, info.chosen_by): info for info in infos.values()}.values()
     merged = filled(*infos.values()).having_seen(first, *others) if others else filled(*infos.values())
     has_gaps = merged.learned_from is not None and not all(i.records_all_it_learned for i in infos.values())
-    return merged.with_changes(learned_more=has_gaps or None, calibration=None, libraries=None)
+    return merged.with_changes(
+        learned_more=has_gaps or None, calibration=None, calibrated_on=None, libraries=None
+    )
 
 
 def without_history(info: ModelInfo) -> ModelInfo:

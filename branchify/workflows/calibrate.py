@@ -21,11 +21,11 @@ from branchify.engines.onnx_files import open_onnx
 from branchify.engines.onnx_graph import require_onnx
 from branchify.errors import BranchifyError
 from branchify.files.origins import Origin, origin_of, saved_model_file
-from branchify.files.results import check_result, write_result
+from branchify.files.results import check_result, require_replaceable, write_result
 from branchify.files.run_files import RunFiles
 from branchify.files.saving import to_bytes
 from branchify.nn.predictor import Predictor
-from branchify.workflows.held_out import images_to_fit_on, independent, open_labelled
+from branchify.workflows.held_out import calibrated_on, images_to_fit_on, independent, open_labelled
 from branchify.workflows.image_model import ImageModel, RunOrModel, open_model
 from branchify.workflows.preprocessing import StatedPreprocessing
 
@@ -118,6 +118,7 @@ def calibrate_saved(
     model.info.with_changes(class_names=classes).attach_to(model.network)
     batches = model.batches(samples, classes, batch_size)
     predictor = fit_predictor(model.network, batches, risk, coverage, per_class, turn_away)
+    calibrated_on(predictor, samples)
     content = graph.with_decisions(predictor) if graph else to_bytes(predictor, notes=notes)
     (write_atomically if notes else write_result)(out, content)
     document = {"model": str(file), "out": str(out), "split": held_out.split, "left_out": held_out.left_out}
@@ -144,6 +145,8 @@ def _destination(model_file: Path, out: Path | None, overwrite: bool) -> tuple[P
         raise BranchifyError(f"{model_file} is a file, so say where the predictor goes with out=.")
     run = RunFiles(check_path(out).parent)
     if run.holds(out) and out.name == run.predictor_file.name:
+        if run.has_users_predictor() and not overwrite:
+            require_replaceable(out)
         return out, run.tie_to(model_file)
     return check_result(out, (".safetensors",), overwrite, [model_file]), {}
 

@@ -17,6 +17,7 @@ from branchify.data.labelled import LabelledData
 from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
+from branchify.nn.predictor import Predictor
 from branchify.workflows.image_model import ImageModel
 
 
@@ -39,7 +40,8 @@ def images_to_score(
     seen = ModelInfo().having_seen(*infos)
     divided = as_it_was_divided(dataset, infos, split)
     name = _split_called(split, divided, ("test", "val", "train", UNSPLIT))
-    if divided is dataset and _is_undivided(dataset) and any(info.held_out_from for info in infos):
+    may_have_learned_them = any(info.learned_more or info.held_out_from for info in infos)
+    if divided is dataset and _is_undivided(dataset) and may_have_learned_them:
         require_word_that_it_is_new(data, split)
     if split is not None and name == "train":
         return HeldOut(name, divided.splits[name], 0)
@@ -75,6 +77,12 @@ def independent(samples: Sequence[Sample]) -> list[Sample]:
     """One of each group, such as a patient, and one of each set of copies."""
     without_copies = dict(zip(digests_of(samples), samples, strict=True))
     return list({sample.group or digest: sample for digest, sample in without_copies.items()}.values())
+
+
+def calibrated_on(predictor: Predictor, samples: Sequence[Sample]) -> Predictor:
+    """Records them, so that `evaluate` does not take them for a test of its promises."""
+    info = ModelInfo.of(predictor).with_changes(calibrated_on=SeenImages.of(digests_of(samples)))
+    return info.attach_to(predictor)
 
 
 def unseen_by(infos: Sequence[ModelInfo], dataset: LabelledData, split: str) -> list[Sample]:

@@ -13,17 +13,15 @@ from branchify._utils.checks import InputSize, check_choice, check_image_size, c
 from branchify._utils.introspect import format_size
 from branchify.core.answer import without_thresholds
 from branchify.core.info import ModelInfo, input_size_of
-from branchify.core.preprocessing import Preprocessing
+from branchify.core.preprocessing import SMALL_SIDE, Preprocessing, usual_crop
 from branchify.data.depth import find_pixel_range
 from branchify.data.images import Images
 from branchify.data.labelled import LabelledData
 from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
 
-SMALL_SIDE = 128
 _CROP_MODES = ("center", "squash", "border")
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "box", "hamming", "lanczos")
-_USUAL_CROP = 0.875
 _LEAST_CROP = 0.01  # images are first scaled to the input size over this
 _LONGEST_MASK_SIDE = 512
 _MASK_STRIDE = 32  # an encoder halves the image up to five times, and its decoder must meet the same sizes
@@ -73,13 +71,13 @@ class StatedPreprocessing:
         if min(std) <= 0:
             raise BranchifyError(f"std must be above 0; got {std}.")
         # Whoever asks for a squash or a border means the whole image, as with Resize((112, 112)).
-        usual_crop = usual.crop_pct if self.crop_mode in (None, "center", usual.crop_mode) else 1.0
+        crop_pct = usual.crop_pct if self.crop_mode in (None, "center", usual.crop_mode) else 1.0
         return replace(
             usual,
             input_size=size,
             mean=mean,
             std=std,
-            crop_pct=self.crop_pct or usual_crop,
+            crop_pct=self.crop_pct or crop_pct,
             crop_mode=self.crop_mode or usual.crop_mode,
             interpolation=self.interpolation or usual.interpolation,
         )
@@ -155,9 +153,9 @@ def _config(info: ModelInfo) -> dict[str, Any]:
 
 
 def _usual(info: ModelInfo, size: InputSize) -> Preprocessing:
-    """The library's settings, else ImageNet's. Small images are not cropped."""
-    crop = _USUAL_CROP if max(size[1:]) > SMALL_SIDE else 1.0
-    usual, config = Preprocessing(size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, crop), _config(info)
+    """The library's settings, else ImageNet's."""
+    usual = Preprocessing(size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, usual_crop(size))
+    config = _config(info)
     is_own_size = tuple(config.get("input_size", ()))[1:] == size[1:]  # its margin is meant for that size
     names = ["mean", "std", "interpolation", "crop_mode", *["crop_pct"] * is_own_size]
     configured = replace(usual, **{name: config[name] for name in names if config.get(name)})
@@ -193,7 +191,9 @@ def _for_channels(values: Sequence[float], channels: int) -> tuple[float, ...]:
 
 
 def _given(name: str, values: object, channels: int) -> Sequence[float]:
-    numbers: list[Any] = list(check_sequence(name, values, "(0.5, 0.5, 0.5)"))
+    numbers: list[Any] = (
+        [values] if isinstance(values, int | float) else list(check_sequence(name, values, "(0.5, 0.5, 0.5)"))
+    )
     are_finite = all(isinstance(value, int | float) and abs(value) < 1e6 for value in numbers)
     if not are_finite or len(numbers) not in (1, channels):
         raise BranchifyError(f"{name} must be one number, or one for each of the {channels} channels.")

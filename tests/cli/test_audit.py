@@ -30,7 +30,7 @@ def test_table_shows_stages_branches_deviations_and_verdict(run):
 
 def test_json_is_one_document_and_flags_reach_the_transform(run):
     flags = "--n 2 --groups 2,4 --split layer4 --input-size 1,64,96 --num-classes 10 --shared-groups 2"
-    status, out, _ = run("timm:resnet18", "--json", "--head", "linear", "--init", "fresh", *flags.split())
+    status, out, _ = run("timm:resnet18", "--json", "--head", "linear", *flags.split())
     document = json.loads(out)
     assert (status, document["ok"], document["split"], document["groups"]) == (0, True, "layer4", [2, 4])
     assert document["input_size"] == [1, 64, 96]
@@ -41,12 +41,15 @@ def test_json_is_one_document_and_flags_reach_the_transform(run):
     }
 
 
-def test_every_option_of_transform_but_its_data_is_a_flag(run):
+def test_every_option_of_transform_that_changes_a_classifiers_cost_is_a_flag(run):
     _, out, _ = run("--help")
     _, *options = inspect.signature(branchify.transform).parameters
-    assert [name for name in options if f"-{name.replace('_', '-')} " not in out] == ["data"]
-    status, _, err = run("resnet18", "--init", "fit")
-    assert status == 2 and "train --checkpoint" in err
+    assert [name for name in options if f"-{name.replace('_', '-')} " not in out] == [
+        "part",
+        "init",
+        "data",
+        "seed",
+    ]
 
 
 def test_status_is_1_outside_the_tolerance(run):
@@ -99,7 +102,7 @@ def test_saved_files(run, tmp_path):
         ("zzz*", "No timm model matches"),
         ("json:dumps", "Building json:dumps raised TypeError"),
         ("os:getcwd", "Expected a torch.nn.Module"),
-        ("missing.safetensors", "is not a file"),
+        ("missing.safetensors", "does not exist"),
         ("vit_tiny_patch16_224", "vision transformer"),
         ("resnet18 vgg11 --n 2 --groups 1,2,3", "disagree"),
         ("resnet18 --groups a,b", "whole numbers"),

@@ -157,6 +157,15 @@ def test_only_an_earlier_predictor_is_replaced(command, home, run, tmp_path):
     assert [command(*line, tmp_path / "new.safetensors")[0] for _ in range(2)] == [0, 0]
 
 
+def test_a_predictor_that_the_user_saved_in_the_run_is_not_replaced(command, home, run):
+    line = "calibrate", run, "--data", home / "fresh"
+    assert command(*line)[0] == 0
+    branchify.save(branchify.load(run), file := run / "predictor.safetensors")
+    own = file.read_bytes()
+    assert "--overwrite" in command(*line)[2] and file.read_bytes() == own
+    assert command(*line, "--overwrite")[0] == 0 and file.read_bytes() != own
+
+
 def test_a_class_that_the_promises_leave_out_is_named(command, home, run, tmp_path):
     data = shutil.copytree(home / "fresh", tmp_path / "two", ignore=shutil.ignore_patterns("green"))
     assert "None of these images is of green." in command("calibrate", run, "--data", data)[2]
@@ -176,10 +185,11 @@ def test_another_task_is_refused_before_more_data_is_asked_for(command, home, tm
         "calibrate --data .",
         "export --out m.onnx",
         "train --data . --out new",
-        "stack .",
+        "stack --out s.safetensors",
     ],
 )
-def test_a_bare_checkpoint_is_asked_for_its_model(command, line, tmp_path):
+def test_a_bare_checkpoint_is_asked_for_its_model(command, line, home, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(home / "fresh", tmp_path / "photos"))
     torch.save({}, file := tmp_path / "last.pth")
     name, *flags = line.split()
     status, _, err = command(name, file, *flags)

@@ -193,10 +193,10 @@ def test_the_summary_says_when_promises_are_untested_or_broken(command, photos, 
         return command("evaluate", tmp_path / "model.safetensors", "--data", tmp_path / "data")[1]
 
     shutil.copytree(photos, tmp_path / "data")
-    assert "calibrated on these very images" in summary(labels, inputs)
+    assert "calibrated on some or all of these images" in summary(labels, inputs)
     shutil.move(tmp_path / "data/red", tmp_path / "data/blue/red")
     shifted = summary(labels.repeat(2), inputs.repeat(2, 1, 1, 1))
-    assert "clearly exceeds its promised risk" in shifted and "these very images" not in shifted
+    assert "clearly exceeds its promised risk" in shifted and "of these images" not in shifted
 
 
 def test_novel_images_are_found_by_their_energy(photos, greys, inputs):

@@ -115,3 +115,25 @@ def test_a_promise_counts_groups_and_leaves_out_a_patient_that_was_learned(
         csv.writer(table).writerows([("image", "label", "patient"), *rows])
     _, printed, error = calibrated(command, having_seen(files[:1]), sheet)
     assert json.loads(printed)["inputs"] == inputs if inputs else "groups, and there are 5" in error
+
+
+@pytest.mark.parametrize("trained_further", [False, True])
+def test_training_in_ones_own_loop_leaves_a_gap_in_the_record(trained_further, tmp_path, command):
+    branchify.save(having_seen(write_photos(tmp_path / "old", 6, seed=1)), file := tmp_path / "m.safetensors")
+    write_photos(photos := tmp_path / "photos", 60)
+    model = branchify.load(file).half()
+    if trained_further:
+        model[0].weight.data *= 1.01
+    status, _, error = calibrated(command, model, photos)
+    assert (status, "--split all" in error) == ((2, True) if trained_further else (0, False))
+    assert command("evaluate", tmp_path / "model.safetensors", "--data", photos)[0] == status
+
+
+def test_images_that_calibrated_are_known_among_others(tmp_path, command):
+    write_photos(photos := tmp_path / "photos", 60)
+    write_photos(tmp_path / "new", 30, seed=2)
+    assert calibrated(command, having_seen([]), photos, "--risk", 0.2)[0] == 0
+    next(photos.rglob("*.png")).unlink()
+    for folder, expected in (("photos", True), ("new", False)):
+        scores = branchify.evaluate(tmp_path / "out.safetensors", tmp_path / folder).to_dict()
+        assert scores["calibrated"]["on_calibration_data"] is expected

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from timm.data import create_transform
 from torch import nn
 
 import branchify
@@ -264,3 +265,18 @@ def test_a_final_sigmoid_is_found_in_an_onnx_file(last, photos, tmp_path):
     (found,) = branchify.predict(tmp_path / "model.onnx", photos / "red/00.png")
     expected = dict(zip(COLOURS, model(inputs_of([found]))[0].tolist(), strict=True))
     assert found.top == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_image_is_found_whatever_its_suffix(tmp_path):
+    for name in ("a.jpg", "b", "c.jpg_large", "d.jpg.1", "e.jpg.bak"):
+        Image.new("RGB", (8, 8)).save(tmp_path / name, "JPEG")
+    (tmp_path / "LICENSE").write_text("MIT")
+    found = [Path(row.image).name for row in branchify.predict(described(colour_net()), tmp_path)]
+    assert found == ["a.jpg", "b", "c.jpg_large", "d.jpg.1"]
+
+
+def test_preprocessing_without_a_crop_is_timms():
+    model, photo = colour_net(), Image.effect_noise((300, 260), 60).convert("RGB")
+    model.preprocessing = {"input_size": (3, 224, 224), "mean": (0.5,) * 3, "std": (0.5,) * 3}
+    expected = create_transform(**model.preprocessing)(photo)
+    torch.testing.assert_close(branchify.preprocess(model, photo)[0], expected)

@@ -16,7 +16,7 @@ import branchify
 from branchify import BranchifyError
 from tests.support import SMALL, Apply, TwoHeads, UNet, copy_weights, randomise_scales, small_net
 
-RELEASED = Path(__file__).parents[1] / "release" / "fixtures" / "timm_efficientnet.safetensors"
+RELEASED = Path(__file__).parents[1] / "release" / "format1" / "timm_efficientnet.safetensors"
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,9 @@ import pytest
 from tests.release import surface
 
 FIXTURES = "format1"
-REMOVED = {"audit": {"--init", "--seed"}}  # the changelog gives the upgrade step
+# The changelog gives the upgrade step for each.
+REMOVED = {"audit": {"--init", "--seed"}}
+CHANGED = ["branchify.transform: init has another default"]
 each_release = pytest.mark.parametrize("release", ["format1", "format2"])
 
 
@@ -37,7 +39,7 @@ def breaks(old, new):
 def test_names_and_arguments(release):
     old, new = released("signatures", release), surface.signatures()
     assert old.keys() - new.keys() == set()
-    assert [f"{name}: {how}" for name in old for how in breaks(old[name] or [], new[name] or [])] == []
+    assert [f"{name}: {how}" for name in old for how in breaks(old[name] or [], new[name] or [])] == CHANGED
 
 
 @each_release

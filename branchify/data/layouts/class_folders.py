@@ -6,15 +6,16 @@ from itertools import combinations
 from pathlib import Path
 
 from branchify.data.folders import (
-    SUFFIXES,
     UNSPLIT,
     by_split,
     image_folders,
     images_in,
+    is_image,
     is_visible,
     name_key,
     split_named,
     split_prefix,
+    subfolders,
 )
 from branchify.data.labelled import LabelledData
 from branchify.data.samples import Sample
@@ -109,9 +110,12 @@ def _classes(parent: Path) -> Classes:
                 "above the classes, as in train/CLASS/IMAGE."
             )
     files = (path for path in sorted(parent.iterdir()) if is_visible(path.name) and path.is_file())
-    if loose := [path for path in files if path.suffix.lower() in SUFFIXES]:
+    if loose := [path for path in files if is_image(path)]:
         others = f", as are {len(loose) - 1:,} more images" if loose[1:] else ""
         warnings.warn(f"{loose[0]} is in no class's folder, and is left out{others}.", stacklevel=2)
+    if split_named(parent.name) not in ("val", "test"):
+        for empty in (folder for folder in subfolders(parent) if not any(folder.iterdir())):
+            warnings.warn(f"{empty} is empty, so it is no class.", stacklevel=2)
     return {folder.name: sorted(images_in(folder)) for folder in folders}
 
 

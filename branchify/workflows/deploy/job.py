@@ -16,6 +16,7 @@ from branchify.data.digests import digests_of
 from branchify.data.folders import UNSPLIT
 from branchify.data.samples import Sample
 from branchify.decide.calibrate import fewest_inputs, fit_predictor, require_classifier
+from branchify.engines.onnx_checksum import sealed
 from branchify.engines.onnx_files import open_onnx
 from branchify.errors import BranchifyError
 from branchify.metrics.decisions import calibrated_scores
@@ -28,6 +29,7 @@ from branchify.workflows.deploy.choice import Candidate
 from branchify.workflows.deploy.given_models import STACK, GivenModels
 from branchify.workflows.deploy.image_parts import FEWEST, divide, unlabelled_images
 from branchify.workflows.deploy.judge import ImageBatches, Judge
+from branchify.workflows.held_out import calibrated_on
 from branchify.workflows.image_model import ImageModel
 from branchify.workflows.preprocessing import StatedPreprocessing, in_words
 from branchify.workflows.stack.labelled_images import Data, opened_for
@@ -112,13 +114,13 @@ class DeployJob:
         from branchify.engines.onnx_decisions import UndecidedGraph  # it imports the onnx extra
 
         if not self.is_classifier:
-            return file.read_bytes()
+            return sealed(file.read_bytes())
         say("Calibrating it")
         graph, batches = UndecidedGraph(file), self._batches(self.parts.calibrating)
         predictor = fit_predictor(
             graph.model, batches, self.risk, self.coverage, False, self.settings.turn_away
         )
-        return graph.with_decisions(predictor)
+        return graph.with_decisions(calibrated_on(predictor, self.parts.calibrating))
 
     def reported(self, out: Path, content: bytes, first_model: Path) -> dict[str, Any]:
         """The fields of a `Deployment` that describe the very bytes that will be written."""

@@ -11,6 +11,7 @@ from branchify._utils.checks import MAX_BATCH, check_count, check_fraction
 from branchify.core.answer import without_thresholds
 from branchify.core.running import answers
 from branchify.core.task import TaskKind
+from branchify.data.digests import digests_of
 from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample
 from branchify.data.sources import Sources
@@ -105,11 +106,13 @@ class _Scoring:
             if novelty:
                 novelty.add_known(answer)
         names, network = [sample.name for sample in held_out.samples], without_thresholds(model.network)
+        record = model.info.calibrated_on
         return replace(
             Evaluation.of(held_out.split, self.classes, names, model.task, parts),
             left_out=held_out.left_out,
             weights=network.weights.float().cpu() if isinstance(network, Stack) else None,
             calibration=model.info.calibration,
+            has_calibration_images=record is not None and any(record.holds(digests_of(held_out.samples))),
             is_scaled=getattr(model.network, "has_only_scaled_logits", False),
             novelty=novelty.scores() if novelty else None,
         )

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from lightning.fabric import Fabric
 
+from branchify.core.info import note_weights
 from branchify.data.datasets import locate
 from branchify.files.saving import load
 from branchify.nn.ensemble import Ensemble
@@ -62,7 +63,7 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
             on_first_process(fabric, partial(write_comparison, *scored, setup, home, options.data))
         predictor = None if reason else cast(Predictor, load(home.predictor_file, setup.start.own_layers))
     return TrainingResult(
-        model.cpu(),
+        note_weights(model.cpu()),
         evaluation,
         plain_evaluation,
         fabric.is_global_zero,

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from branchify._utils.checks import InputSize
 from branchify.core.info import ModelInfo
-from branchify.core.preprocessing import Preprocessing
+from branchify.core.preprocessing import SMALL_SIDE, Preprocessing
 from branchify.core.task import CLASS_AXIS, Task
 from branchify.data.augment import check_mix
 from branchify.data.datasets import open_dataset
@@ -19,7 +19,7 @@ from branchify.data.labelled import LabelledData
 from branchify.errors import BranchifyError
 from branchify.files.saving import load
 from branchify.nn.loss import SelfDistillationLoss
-from branchify.workflows.preprocessing import SMALL_SIDE, choose_input_size, choose_preprocessing
+from branchify.workflows.preprocessing import choose_input_size, choose_preprocessing
 from branchify.workflows.train.options import TrainingOptions
 from branchify.workflows.train.recipe import PRESETS, Recipe, fitted_to_run, recorded_recipe
 from branchify.workflows.train.run_folder import RunFolder
