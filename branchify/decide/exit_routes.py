@@ -83,7 +83,7 @@ def macs_of(stages: Sequence[StageCall], example: Tensor) -> list[int]:
     with torch.inference_mode(False), torch.no_grad(), running_on(example):
         for stage in stages:
             with FlopCounterMode(display=False) as counter:
-                given = list(stage(*(tensor.clone() for tensor in given))[2:])
+                given = list(stage(*(tensor.clone() for tensor in given))[1:])
             macs.append(counter.get_total_flops() // 2)
     return macs
 

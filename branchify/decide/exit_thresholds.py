@@ -90,8 +90,7 @@ def refit_exits(quick: EarlyExit, stages: Sequence[StageCall], data: Batches) ->
     def seen(batch: Batch) -> Seen:
         outputs, given = {}, [batch.inputs]
         for position, stage in enumerate(stages):
-            outputs[str(position)], *rest = stage(*given)
-            given = rest[1:]  # every row goes on, in doubt or not
+            outputs[str(position)], *given = stage(*given)  # every row goes on, in doubt or not
         return outputs, batch.labels, digests_of_inputs(batch.inputs)
 
     first, batches = first_and_all(data)

@@ -53,7 +53,7 @@ class Stages:
             for stage in quick.stages():
                 self.parts.append((stage, inputs))
                 answer, *rest = _run(stage, inputs)
-                inputs = tuple(rest[1:])  # every row goes on, in doubt or not
+                inputs = tuple(rest)  # every row goes on, in doubt or not
             if paths is not None:
                 self.parts[0] = WithFeatures(self.parts[0][0], quick, paths), (example,)
             features = _run(*self.parts[0])[-1:] if self.has_features else ()
@@ -70,7 +70,7 @@ class Stages:
                 chunks = zip(*(tensor.split(_ROWS_AT_A_TIME) for tensor in inputs), strict=True)
                 with torch.no_grad():
                     inputs = tuple(
-                        map(torch.cat, zip(*(_run(stage, rows)[2:] for rows in chunks), strict=True))
+                        map(torch.cat, zip(*(_run(stage, rows)[1:] for rows in chunks), strict=True))
                     )
 
     def refit(self, quantized: Sequence[StageCall], quantizer: Quantizer) -> bool:
@@ -120,7 +120,7 @@ class AcceleratedStages:
     def __call__(self, x: Tensor) -> Outputs:
         first = list(self._stages[0](x))
         features = [first.pop()] if self._has_features else []
-        answers, _ = run_stages([lambda _: tuple(first), *self._stages[1:]], self.quick.thresholds, x)
+        answers, _ = run_stages(self.quick, [lambda _: tuple(first), *self._stages[1:]], x)
         if self._decide:
             return Outputs(self._decide(answers, *features), answers)
         return Outputs(None, answers, None, *features)

@@ -18,7 +18,7 @@ from branchify.engines.int8 import Quantizer
 from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_graph import to_onnx
 from branchify.engines.staged import Part, Stages
-from branchify.nn.early_exit import EarlyExit
+from branchify.nn.early_exit import EarlyExit, margin
 
 _FEWEST_SHARED_VALUES = 32  # fewer take less room than the node that would fetch them
 
@@ -38,7 +38,8 @@ def staged_onnx(
         _rename_batch(graph, f"in_doubt{position}")
     _share_weights(graphs)
     features = [graphs[0].output.pop().name] if stages.has_features else []
-    graph = _nested(graphs, stages.quick.thresholds)
+    margins = to_onnx(capture(_Margin(stages.quick), (torch.ones(1, stages.quick.classes),)))
+    graph = _nested(graphs, margins, stages.quick.thresholds)
     if stages.deciding:
         parts.append(onnx.compose.add_prefix(_converted(stages.deciding), "decide/"))
         _continue_with(graph, parts[-1].graph, features)
@@ -97,13 +98,13 @@ def _rename_batch(graph: GraphProto, name: str) -> None:
                 axis.dim_param = axis.dim_param.replace("batch", name)
 
 
-def _nested(stages: Sequence[GraphProto], thresholds: Sequence[float]) -> GraphProto:
+def _nested(stages: Sequence[GraphProto], margins: ModelProto, thresholds: Sequence[float]) -> GraphProto:
     """The first stage, changed in place so that it runs the others and has the answer as its one output."""
     graph, *later = stages
     if not later:
         return graph
-    answer, margins, *carried = graph.output
-    in_doubt = _add_doubt(graph, margins.name, thresholds[0])
+    answer, *carried = graph.output
+    in_doubt = _add_doubt(graph, answer.name, margins, thresholds[0])
     found, rows, count, is_needed, improved, kept, final = (
         f"{answer.name}/{name}" for name in ("found", "rows", "count", "needed", "improved", "kept", "final")
     )
@@ -111,7 +112,7 @@ def _nested(stages: Sequence[GraphProto], thresholds: Sequence[float]) -> GraphP
     def like_answer(name: str) -> onnx.ValueInfoProto:
         return helper.make_value_info(name, answer.type)
 
-    rest = _nested(later, thresholds[1:])
+    rest = _nested(later, margins, thresholds[1:])
     gathers = [
         helper.make_node("GatherND", [value.name, rows], [given.name])
         for value, given in zip(carried, rest.input, strict=True)
@@ -141,11 +142,29 @@ def _nested(stages: Sequence[GraphProto], thresholds: Sequence[float]) -> GraphP
     return graph
 
 
-def _add_doubt(graph: GraphProto, margins: str, threshold: float) -> str:
-    least, is_settled, in_doubt = (f"{margins}/{name}" for name in ("threshold", "settled", "in_doubt"))
-    graph.initializer.append(numpy_helper.from_array(np.array(threshold, np.float32), least))
-    graph.node.append(helper.make_node("GreaterOrEqual", [margins, least], [is_settled]))
-    graph.node.append(helper.make_node("Not", [is_settled], [in_doubt]))
+class _Margin(nn.Module):
+    """It is no output of a stage: as a small gap between large logits, it would fail the stage's check."""
+
+    def __init__(self, quick: EarlyExit) -> None:
+        super().__init__()
+        self.task = quick.built_for()
+
+    def forward(self, answers: Tensor) -> Tensor:
+        return margin(self.task.logits(answers))
+
+
+def _add_doubt(graph: GraphProto, answer: str, margins: ModelProto, threshold: float) -> str:
+    own = onnx.compose.add_prefix(margins, f"{answer}/margin/").graph
+    least, is_settled, in_doubt = (f"{answer}/{name}" for name in ("threshold", "settled", "in_doubt"))
+    graph.initializer.extend([*own.initializer, numpy_helper.from_array(np.array(threshold, "f"), least)])
+    graph.node.extend(
+        [
+            helper.make_node("Identity", [answer], [own.input[0].name]),
+            *own.node,
+            helper.make_node("GreaterOrEqual", [own.output[0].name, least], [is_settled]),
+            helper.make_node("Not", [is_settled], [in_doubt]),
+        ]
+    )
     return in_doubt
 
 

@@ -16,7 +16,7 @@ from branchify.nn.ensemble import Ensemble
 from branchify.nn.stack import Stack
 
 Size = tuple[int, ...]  # a height and a width
-# A stage gives its answer. All but the last add the answer's margin, and the next stage's inputs.
+# A stage gives its answer. All but the last add the next stage's inputs.
 StageCall = Callable[..., tuple[Tensor, ...]]
 
 _LEAST_WEIGHT = 1e-12  # a member without weight still answers while it is the only one that has run
@@ -52,7 +52,7 @@ class EarlyExit(Answering):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, classes): for each input, the answer of the first stage that was sure enough."""
-        return run_stages(self.stages(), self.thresholds, x)[0]
+        return run_stages(self, self.stages(), x)[0]
 
     def answer(self, x: Tensor, task: Task) -> Answer:
         return Answer.of(self(x), task, x.shape[0])
@@ -72,7 +72,7 @@ class EarlyExit(Answering):
 
     def stages_run(self, x: Tensor) -> Tensor:
         """How many stages each input needs, (B,)."""
-        return run_stages(self.stages(), self.thresholds, x)[1]
+        return run_stages(self, self.stages(), x)[1]
 
     branches_run = stages_run
 
@@ -104,7 +104,7 @@ class ExitStage(nn.Module):
         return members.mean(0)
 
     def given(self, answer: Tensor, *carried: Tensor) -> tuple[Tensor, ...]:
-        return (answer,) if self.is_last else (answer, margin(self.task.logits(answer)), *carried)
+        return (answer,) if self.is_last else (answer, *carried)
 
 
 class WholeModel(ExitStage):
@@ -191,19 +191,18 @@ def margin(logits: Tensor) -> Tensor:
     return top[..., 0] - top[..., 1]
 
 
-def run_stages(stages: Sequence[StageCall], thresholds: Sequence[float], x: Tensor) -> tuple[Tensor, Tensor]:
+def run_stages(quick: EarlyExit, stages: Sequence[StageCall], x: Tensor) -> tuple[Tensor, Tensor]:
     """The answers, and how many stages each took."""
     answers, *carried = stages[0](x)
     rows = torch.arange(len(answers), device=answers.device)
-    counts = torch.ones_like(rows)
-    for stage, threshold in zip(stages[1:], thresholds, strict=True):
-        margins, *carried = carried
-        kept = (~(margins >= threshold)).nonzero()[:, 0]  # NaN is in doubt too
+    counts, latest, task = torch.ones_like(rows), answers, quick.built_for()
+    for stage, threshold in zip(stages[1:], quick.thresholds, strict=True):
+        kept = (~(margin(task.logits(latest)) >= threshold)).nonzero()[:, 0]  # NaN is in doubt too
         if not len(kept):
             break
         if len(kept) < len(rows):
             rows, carried = rows[kept], [tensor[kept] for tensor in carried]
-        better, *carried = stage(*carried)
-        answers = answers.index_copy(0, rows, better)
+        latest, *carried = stage(*carried)
+        answers = answers.index_copy(0, rows, latest)
         counts[rows] += 1
     return answers, counts

@@ -14,6 +14,7 @@ import branchify
 from branchify import BranchifyError
 from branchify.core.info import ModelInfo
 from branchify.core.seen import digests_of_inputs
+from branchify.decide.exit_thresholds import fit_exits
 from branchify.engines.export import EXITS_KEY, noted_in
 from branchify.engines.onnx_files import open_onnx
 from tests.early_exit.support import (
@@ -23,6 +24,7 @@ from tests.early_exit.support import (
     draw,
     model_of,
     on_route,
+    source,
     wrong_when_small,
 )
 from tests.support import params_of, with_quick
@@ -115,6 +117,17 @@ def test_int8_then_exits_then_calibration_in_an_engine():
     assert (fast(images).argmax(1) == model(images).argmax(1)).double().mean() > 0.85
     with pytest.raises(BranchifyError, match="chose the model's weights or exits"):
         branchify.calibrate(fast, [tuple(part[200:] for part in data[0])])
+
+
+@pytest.mark.zoo
+def test_a_small_margin_between_large_logits_is_exported(tmp_path):
+    torch.manual_seed(0)
+    model, images = nn.Sequential(source(), nn.Linear(4, 4), nn.Linear(4, 4)).eval(), draw(20)[0]
+    nn.init.constant_(model[-1].bias, 300)
+    quick = fit_exits(model, [images])
+    quick.smaller, quick.thresholds = SMALLER, (torch.inf,)
+    branchify.export(quick, tmp_path / "quick.onnx")
+    torch.testing.assert_close(open_onnx(tmp_path / "quick.onnx")(images), model(images))
 
 
 @pytest.mark.zoo
