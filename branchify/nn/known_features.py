@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from branchify._utils.pickling import stored
 
-_MOST_DIRECTIONS = 32
-_SHRINKAGE = 5  # in mean variances, added in every direction: there are fewer inputs than features
+_MOST_DIRECTIONS = 128
+_SHRINKAGE = 0.3  # in mean variances, added in every direction: there are fewer inputs than features
 
 
 @stored

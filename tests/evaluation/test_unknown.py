@@ -77,17 +77,17 @@ def test_the_risk_is_proved_for_the_known_inputs_and_not_for_all():
 def test_the_distance_is_scikit_learns_mahalanobis():
     known, new = draw(100)[0], torch.cat([draw(20)[0], of_another_kind(20)])
     covariance = F.normalize(known).T.cov().double()
-    ridge = 5 * covariance.trace() / WIDTH
+    ridge = 0.3 * covariance.trace() / WIDTH
     inverse = ridge * torch.linalg.inv(covariance + ridge * torch.eye(WIDTH))
     search = NearestNeighbors(n_neighbors=1, metric="mahalanobis", metric_params={"VI": inverse.numpy()})
     expected = search.fit(F.normalize(known).numpy()).kneighbors(F.normalize(new).numpy())[0][:, 0]
     assert KnownFeatures(known).distance(new).tolist() == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_thousand_classes_and_wide_features_add_under_three_megabytes():
+def test_a_thousand_classes_and_wide_features_add_under_four_megabytes():
     model, inputs = nn.Sequential(nn.Linear(2048, 1000)), torch.randn(3000, 2048)
     predictor = calibrate(model, [(inputs, model(inputs).argmax(1))])
-    assert 1e6 < len(pickle.dumps(predictor)) - len(pickle.dumps(model)) < 3e6
+    assert 1e6 < len(pickle.dumps(predictor)) - len(pickle.dumps(model)) < 4e6
 
 
 def test_a_risk_out_of_reach_names_one_that_is_within_it():
