@@ -45,12 +45,12 @@ def shared_photos(data: Path, work: Path, name: str) -> list[Path]:
     return photos[:SHARED]
 
 
-def folds(data: Path, work: Path, name: str) -> list[Path]:
+def folds(data: Path, work: Path, name: str, count: int = FOLDS) -> list[Path]:
     shared = shared_photos(data, work, name)
     parts = [shared[fold::FOLDS] for fold in range(FOLDS)]
     return [
         trained(work / name / f"fold{fold}", [photo for photo in shared if photo not in val], val, fold)
-        for fold, val in enumerate(parts)
+        for fold, val in enumerate(parts[:count])
     ]
 
 

@@ -1,0 +1,35 @@
+"""The tables of docs/deciding.md."""
+
+from benchmarks import record
+from benchmarks.report.deploy import NOT_MEASURED, SETS
+from benchmarks.report.pages import measured_on, table
+
+RESULT = record.RESULTS / "unknown.json"
+_SCORES = {"novelty": "`novelty`", "energy": "Energy", "nearest": "Nearest", "mahalanobis": "Mahalanobis"}
+
+
+def separation() -> str:
+    rows = [
+        [
+            f"{SETS[row['set']]}, {row['classes']} classes",
+            f"{SETS.get(row['novel'], row['novel'].capitalize())} ({row['images']})",
+            *(f"{row[key]:.3f}" for key in _SCORES),
+            f"{row['novel_turned_away']:.0%} / {row['known_turned_away']:.1%}",
+        ]
+        for row in record.read(RESULT)
+        if row["set"] != "cost"
+    ]
+    return table(["Known", "Novel (photos)", *_SCORES.values(), "Turned away: novel / known"], rows)
+
+
+def cost() -> str:
+    rows = [
+        [
+            f"`{row['model']}`, {row['side']} px, {row['classes']:,} classes",
+            f"{row['added_bytes'] / 1e6:.1f} MB",
+            f"{row['added_ms']:.2f} ms on {row['network_ms']:.1f} ({row['added_ms'] / row['network_ms']:.1%})",
+        ]
+        for row in record.matching(record.read(RESULT), {"set": "cost"})
+    ]
+    shown = table(["Network in float32", "Size added", "Time added"], rows) if rows else NOT_MEASURED
+    return f"{shown}\n\nMeasured on {measured_on(RESULT)}."
