@@ -10,12 +10,12 @@ import time
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import partial
-from itertools import chain, groupby, repeat
+from itertools import chain, groupby, repeat, takewhile
 from multiprocessing import get_context
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import timm
 import torch
@@ -32,15 +32,23 @@ from branchify.engines.stopwatch import Stopwatch
 
 RESULTS = record.RESULTS / "fit.json"
 IMAGES, BATCH, PROBE_SIDE = 1000, 25, 128
-RESNET_18, RESNET_50, CONVNEXT = "resnet18.a1_in1k", "resnet50.a1_in1k", "convnext_atto.d2_in1k"
-# Each network's last block that leaves its width as it is, and the layer that makes what this block adds.
-LAST_BLOCKS = {
-    RESNET_18: ("layer4.1", "bn2"),
-    RESNET_50: ("layer4.2", "bn3"),
-    "efficientnet_b0.ra_in1k": ("blocks.5.3", "bn3"),
-    CONVNEXT: ("stages.3.blocks.1", "mlp.fc2"),
-    "densenet121.ra_in1k": ("features.denseblock4.denselayer16", "conv2"),
+RESNET_18, RESNET_50 = "resnet18.a1_in1k", "resnet50.a1_in1k"
+
+
+class Ending(NamedTuple):
+    stage: str  # the last
+    block: str  # the last that leaves the width as it is
+    layer: str  # in that block: what makes its contribution
+
+
+ENDINGS = {
+    RESNET_18: Ending("layer4", "layer4.1", "bn2"),
+    "efficientnet_b0.ra_in1k": Ending("blocks.5", "blocks.5.3", "bn3"),
+    "convnext_atto.d2_in1k": Ending("stages.3", "stages.3.blocks.1", "mlp.fc2"),
+    RESNET_50: Ending("layer4", "layer4.2", "bn3"),
+    "densenet121.ra_in1k": Ending("features.denseblock4", "features.denseblock4.denselayer16", "conv2"),
 }
+PRUNED, SHORTENED = "Torch-Pruning", "without its last block"
 
 
 @dataclass(frozen=True)
@@ -49,10 +57,15 @@ class Case:
     task: str = "imagenet"
     images: int = IMAGES  # unlabelled. More than the folder has are repeats
     split: str | None = None
+    control: str | None = None
 
 
 CASES = [
-    *(Case(model, images=images) for model in LAST_BLOCKS for images in (IMAGES, 0)),
+    *(
+        Case(model, **own)
+        for model in ENDINGS
+        for own in ({}, {"images": 0}, {"control": PRUNED}, {"control": SHORTENED})
+    ),
     *(Case(RESNET_18, task) for task in ("clothing", "trashnet")),
     *(Case(model, split="layer4") for model in (RESNET_18, RESNET_50)),
 ]
@@ -124,15 +137,16 @@ def fit(case: Case, folder: Path, source_file: Path, result_file: Path) -> recor
     }
 
 
-def pruned(source: nn.Module, ensemble: branchify.Ensemble) -> nn.Module:
-    """By Torch-Pruning, from the same split on, to the MACs of the trunk and one branch. Not trained."""
+def pruned(source: nn.Module, ensemble: branchify.Ensemble, stage: str) -> nn.Module:
+    """By Torch-Pruning, from a stage on, to the MACs of the trunk and one branch. Not trained."""
     import torch_pruning
 
     plan, example = ensemble.plan, torch.zeros(1, *ensemble.plan.input_size)
     aim = plan.ensemble.macs - sum(branch.cost.macs for branch in plan.branches) * (1 - 1 / plan.n)
-    kept = [layer.path for layer in plan.trunk.layers] + [plan.stages[-1].layers[-1].path]
-    low, high = 0.0, 1.0
-    for _ in range(7):
+    earlier = takewhile(lambda one: one.name != stage, plan.stages)
+    kept = [layer.path for one in earlier for layer in one.layers] + [plan.stages[-1].layers[-1].path]
+    low, high = 0.0, 0.6
+    for _ in range(6):
         model, ratio = copy.deepcopy(source), (low + high) / 2
         ignored = [model.get_submodule(path) for path in kept]
         importance = torch_pruning.importance.GroupMagnitudeImportance()
@@ -146,25 +160,31 @@ def pruned(source: nn.Module, ensemble: branchify.Ensemble) -> nn.Module:
 
 def without_last_block(source: nn.Module, name: str) -> nn.Module:
     model = copy.deepcopy(source)
-    for parameter in model.get_submodule(".".join(LAST_BLOCKS[name])).parameters():
+    for parameter in model.get_submodule(f"{ENDINGS[name].block}.{ENDINGS[name].layer}").parameters():
         parameter.detach().zero_()
     return model
 
 
 @torch.no_grad()
-def logits_of(source: nn.Module, ensembles: list[branchify.Ensemble], test: Dataset) -> Iterator[Tensor]:
+def logits_of(
+    source: nn.Module, ensembles: list[branchify.Ensemble], block: str, test: Dataset
+) -> Iterator[Tensor]:
     """The labels, the source's, and each ensemble's members. All have its trunk, so that runs once."""
     reached: dict[str, object] = {}
 
     def keep(split: str, _: nn.Module, args: tuple[object, ...]) -> None:
         reached[split] = tuple(args[0]) if isinstance(args[0], list) else args[0].clone()
 
-    splits = {ensemble.plan.split for ensemble in ensembles}
+    def crossing(split: str) -> object:
+        """Inside a block, its shortcut crosses too."""
+        return (reached[block], reached[split]) if split.startswith(f"{block}.") else reached[split]
+
+    splits = {block, *(ensemble.plan.split for ensemble in ensembles)}
     hooks = [source.get_submodule(split).register_forward_pre_hook(partial(keep, split)) for split in splits]
     batches = []
     for images, labels in DataLoader(test, BATCH):
         own = source(images.contiguous(memory_format=torch.channels_last))
-        members = [torch.stack([b(reached[one.plan.split]) for b in one.branches]) for one in ensembles]
+        members = [torch.stack([b(crossing(one.plan.split)) for b in one.branches]) for one in ensembles]
         if not batches:
             for ensemble, outputs in zip(ensembles, members, strict=True):
                 torch.testing.assert_close(ensemble(images[:2]), outputs[:, :2].mean(0), atol=1e-3, rtol=1e-3)
@@ -191,55 +211,78 @@ def scores(members: Tensor, theirs: Tensor, labels: Tensor) -> record.Row:
     }
 
 
-def in_own_process(case: Case, folder: Path, work: Path) -> record.Row:
-    context = get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.fit", "branchify.workflows.transform"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return asdict(case) | pool.submit(fit, case, folder, work / "source", work / "result").result()
+def fitted(case: Case, folder: Path, work: Path) -> tuple[record.Row, branchify.Ensemble]:
+    """Both are kept in `work`."""
+    result, notes = (
+        work / f"{'-'.join(map(str, astuple(case)[:4]))}.{kind}" for kind in ("safetensors", "json")
+    )
+    if not notes.exists():
+        context = get_context("forkserver")
+        context.set_forkserver_preload(["timm", "sklearn.linear_model", "branchify.workflows.transform"])
+        with ProcessPoolExecutor(1, context) as pool:
+            row = asdict(case) | pool.submit(fit, case, folder, work / "source", result).result()
+        record.write(notes, record.environment("onnxruntime"), [record.rounded(row)])
+    return record.read(notes)[0], branchify.load(result).eval()
+
+
+def control(
+    case: Case, source: nn.Module, default: branchify.Ensemble
+) -> tuple[record.Row, branchify.Ensemble]:
+    """As one plain branch on the source's trunk, so that it is scored like the others."""
+    stage, block, _ = ENDINGS[case.model]
+    model = (
+        pruned(source, default, stage) if case.control == PRUNED else without_last_block(source, case.model)
+    )
+    row = asdict(case) | {"macs_ratio": branchify.audit(source, model).macs_ratio}
+    return row, branchify.transform(
+        model, n=1, split=stage if case.control == PRUNED else block, init="inherit"
+    )
 
 
 def measure(cases: list[Case], folder: Path, work: Path) -> list[record.Row]:
-    """Cases of one source. The first one on ImageNet also gets the controls, and is timed as an ONNX file."""
+    """Cases of one source."""
     name, task = cases[0].model, cases[0].task
     train, test = images_of(folder, task, name)
     branchify.save(source := trained(name, task, train), work / "source")
-    rows, ensembles = [], []
-    for case in cases:
-        rows.append(in_own_process(case, folder, work))
-        ensembles.append(branchify.load(work / "result").eval())
-        print(record.rounded(rows[-1]), flush=True)
+    made = [
+        control(case, source, fitted(Case(name), folder, work)[1])
+        if case.control
+        else fitted(case, folder, work)
+        for case in cases
+    ]
+    rows, ensembles = map(list, zip(*made, strict=True))
     if cases[0] == MANY_IMAGES:
         return rows
-    if cases[0] == Case(name):
-        plan = ensembles[0].plan
-        rows[0]["slowdown"] = Stopwatch(source, plan.input_size, "onnxruntime").slowdown(ensembles[0])
-        controls = {
-            "pruned": (pruned(source, ensembles[0]), plan.split),
-            "without last block": (without_last_block(source, name), LAST_BLOCKS[name][0]),
-        }
-        for control, (model, split) in controls.items():
-            rows.append({"model": name, "task": task, "control": control})
-            ensembles.append(branchify.transform(model, n=1, split=split, init="inherit"))
-    (labels,), (theirs,), *members = logits_of(source, ensembles, test)
+    (labels,), (theirs,), *members = logits_of(source, ensembles, ENDINGS[name].block, test)
     return [row | scores(ours, theirs, labels) for row, ours in zip(rows, members, strict=True)]
 
 
-def main(folder: Path, file: Path = RESULTS, only: str = "") -> None:
+def time_results(folder: Path, work: Path, file: Path) -> None:
+    """Each default ensemble beside its source, in ONNX Runtime."""
+    rows = record.read(file)
+    for name in ENDINGS:
+        if (row := record.find(rows, asdict(Case(name)))) and "slowdown" not in row:
+            source, (_, ensemble) = timm.create_model(name, pretrained=True), fitted(Case(name), folder, work)
+            row["slowdown"] = round(
+                Stopwatch(source, ensemble.plan.input_size, "onnxruntime").slowdown(ensemble), 3
+            )
+            record.write(file, row["environment"], rows)
+
+
+def main(folder: Path, work: Path, file: Path = RESULTS, only: str = "") -> None:
     """FOLDER holds class folders in imagenet/{train,val}, clothing/{train,validation,test} and trashnet.
 
-    With --only, just the cases whose description has that text, such as "resnet50" or "layer4".
+    WORK keeps the ensembles. With --only, just the cases whose description has that text are run.
     """
+    work.mkdir(parents=True, exist_ok=True)
     rows = record.read(file) if file.exists() else []
     by_source = [list(cases) for _, cases in groupby(CASES, lambda case: (case.model, case.task))]
     for cases in [*by_source, [MANY_IMAGES]]:
         if missing := [case for case in cases if only in str(case) and not record.find(rows, asdict(case))]:
-            about = record.environment("onnxruntime")
-            with TemporaryDirectory() as work:
-                rows += [
-                    record.rounded(row) | {"environment": about}
-                    for row in measure(missing, folder, Path(work))
-                ]
-            record.write(file, about, rows)
+            rows += map(record.rounded, measure(missing, folder, work))
+            record.write(file, record.environment("onnxruntime"), rows)
+            rows = record.read(file)
+    time_results(folder, work, file)
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ def _how_to_load(state_dict: Mapping[str, Any]) -> str:
     place = f', split="{split}"' if split else ""
     return (
         "These weights fit only an ensemble with the plan that they were trained in. Transform with the same "
-        f'options as then, and init="fresh"{place}. If they were fitted with a shared classifier, use '
+        f'options as then, and init="fresh"{place}. If this release fitted them, use '
         'init="fit" there; for weights from the first release, add widths="legacy". '
         "branchify.save and load keep the plan with the weights."
     )

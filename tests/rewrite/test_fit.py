@@ -290,6 +290,15 @@ def test_of_more_inputs_than_fit_in_memory_an_even_sample_is_kept(source, monkey
     assert kept.mean() == pytest.approx(500, abs=100)
 
 
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_half_precision_is_used_only_where_it_keeps_the_inputs_apart(source, monkeypatch, offset):
+    model = copy.deepcopy(source)
+    model[0][0].padding_mode = "replicate"
+    model[0][1].running_mean += offset * model[0][0].weight.detach().sum((1, 2, 3))
+    monkeypatch.setattr(features, "_MANY_VALUES", 0)
+    assert explained(model, fit(model, IMAGES / 4 + offset), UNSEEN / 4 + offset) > 0.97
+
+
 def test_inputs_whose_features_do_not_fit_in_memory_are_left_out(source, monkeypatch):
     monkeypatch.setattr(features, "FEATURE_BYTES", 128 * 16 * 4 * 4 * 4)
     assert fit(source).plan.fit.fitted_inputs == 128

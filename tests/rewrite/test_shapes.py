@@ -110,11 +110,11 @@ def test_every_parameter_gets_a_gradient(branched, inputs):
 
 
 @pytest.mark.filterwarnings("ignore:The ensemble follows its source poorly")
-def test_a_fit_comes_closer_to_the_source_than_inherited_weights(target, source):
+def test_a_fit_comes_closer_to_the_source_than_inherited_weights(target, source, branched):
     data = torch.randn(12, *target.small_size)
-    options = {"input_size": target.input_size, "seed": 0}
+    options = {"input_size": target.input_size, "split": branched.plan.split, "seed": 0}
     fitted = branchify.transform(source, init="fit", data=data, **options)
-    inherited = branchify.transform(source, init="inherit", split=fitted.plan.split, **options)
+    inherited = branchify.transform(source, init="inherit", **options)
     theirs, *ours = (tree_leaves(outputs_of(model, data[-4:])) for model in (source, fitted, inherited))
     for expected, close, far in zip(theirs, *ours, strict=True):
         assert (close - expected).norm() < (far - expected).norm()

@@ -107,7 +107,7 @@ def test_a_trained_trunk_is_not_regrouped_by_default(source):
 
 def test_the_split_is_the_earliest_that_reaches_the_bar(many_classes, shared, monkeypatch):
     chosen = []
-    for bar in (0.5, (1 + shared.plan.fit.explained_variance) / 2):
+    for bar in (0.5, shared.plan.fit.explained_variance - 0.002):
         monkeypatch.setattr(following, "GOOD", following.Agreement(0, bar))
         chosen.append(branchify.transform(many_classes, data=IMAGES, seed=0))
         assert_parity(many_classes, chosen[-1], SIZE)

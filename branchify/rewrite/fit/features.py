@@ -1,12 +1,15 @@
 """What the trunk hands to the branches, for a sample of inputs and at any split."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight
+from branchify.core.outputs import map_outputs
 from branchify.core.running import fastest_layout
 from branchify.errors import summarise
 from branchify.loop import progress_bar
@@ -19,8 +22,11 @@ from branchify.rewrite.trace.node_facts import tensors_in
 
 FEATURE_BYTES = 2**30  # for one split. Inputs whose features would take more are left out
 _BATCH_VALUES, _LARGEST_BATCH = 2_500_000, 32  # of inputs: 16 images of 224 px
+_MANY_VALUES = 10**7  # of inputs; the trunk is quick on fewer in any precision
+_ROUNDING = 0.1  # of the differences between inputs: the most that half precision may change features by
 
 FeatureBatch = tuple[Any, int]  # features, and of how many inputs
+Run = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -60,17 +66,21 @@ class Trunks:
         if kept and kept.split.name == builder.split.name:
             return kept
         if kept and _can_go_on(builder.split, kept.split):
-            run: Callable[[Any], Any] = _for_branches(builder.trunk_after(kept.split).eval(), builder.split)
+            run: Run = _for_branches(builder.trunk_after(kept.split).eval(), builder.split)
             parts: list[Iterable[FeatureBatch]] = [kept.fitted, kept.held_out, kept.altered]
         else:
             self._kept, run = None, self._trunk(builder)
             others = [] if sample.is_generated else list(map(altered, sample.held_out))
             parts = [_stacked(inputs) for inputs in (sample.fitted, sample.held_out, others)]
+        runs = [run] * 3  # the report is always measured in full precision
+        if sum(map(Tensor.numel, sample.fitted)) > _MANY_VALUES:
+            example, _ = self._kept.fitted[0] if self._kept else next(_stacked(sample.fitted[:4]))
+            runs[0] = _quicker(run, example)
         inputs = len(sample.fitted) + len(sample.held_out) * (1 if sample.is_generated else 2)
         with progress_bar(f"Running the trunk up to {builder.split.name}", inputs) as count_one:
             fitted, held_out, unfamiliar = (
-                list(_within(FEATURE_BYTES // share, run, part, count_one))
-                for part, share in zip(parts, (1, 8, 8), strict=True)
+                list(_within(FEATURE_BYTES // share, way, part, count_one))
+                for way, part, share in zip(runs, parts, (1, 8, 8), strict=True)
             )
         return Features(builder.split, fitted, held_out, unfamiliar, sample.is_generated)
 
@@ -91,7 +101,7 @@ class Trunks:
         return _for_branches(run, builder.split)
 
 
-def _for_branches(trunk: Callable[[Any], Any], split: Split) -> Callable[[Any], Any]:
+def _for_branches(trunk: Run, split: Split) -> Run:
     """A pyramid's early maps are large, and the branches only hand them on. One value stands for each."""
     cut = split.eval_cut
     readers = ([user for user in node.users if user in cut.tail] for node in cut.crossing)
@@ -104,8 +114,28 @@ def _for_branches(trunk: Callable[[Any], Any], split: Split) -> Callable[[Any], 
     )
 
 
+def _quicker(run: Run, example: Any) -> Run:
+    """In bfloat16 on a CPU that has it, if that changes little.
+
+    The source's later layers get the same rounded features as the branches, so the targets stay exact.
+    """
+    like = tensors_in(example)[0]
+    if not (like.is_cpu and like.dtype == torch.float32 and torch.cpu._is_avx512_bf16_supported()):
+        return run
+
+    def rounded(values: Any) -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            return map_outputs(lambda one: one.float() if one.dtype == torch.bfloat16 else one, run(values))
+
+    with suppress(RuntimeError):  # an operation that has no such kernel
+        pairs = zip(tensors_in(run(example)), tensors_in(rounded(example)), strict=True)
+        if all(a.equal(b) or (a - b).norm() <= _ROUNDING * (a - a.mean(0)).norm() for a, b in pairs):
+            return rounded
+    return run
+
+
 def _within(
-    room: int, run: Callable[[Any], Any], batches: Iterable[FeatureBatch], count_one: Callable[[], None]
+    room: int, run: Run, batches: Iterable[FeatureBatch], count_one: Callable[[], None]
 ) -> Iterator[FeatureBatch]:
     """The results, until they take that many bytes."""
     for values, count in batches:

@@ -42,11 +42,8 @@ def decide(
     branch = _problem(trace, channels, split, branch_grouping.grouped, shared=False)
     after_split = branch.model.cost(Choice())
     tail = affine_tail(trace, split, channels) if scheme.shares_tail else []
-    tail_part = _part(
-        Problem(cost_model(tail, channels, trace.skeleton), {}, dict(_connections(tail, channels)), []),
-        Choice(),
-        1,
-    )
+    tail_layers = _layer_plans(dict(_connections(tail, channels)), Choice())
+    tail_part = Part(1, tail_layers, cost_model(tail, channels, trace.skeleton).cost(Choice()))
     if tail:
         branch = _without_tail(branch, tail, trace, channels, split)
     once = head + tail_part.cost

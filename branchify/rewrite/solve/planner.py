@@ -78,23 +78,28 @@ class Planner:
         those a block wherever the branched layers have grown by half.
         """
         weights = weights_from(self._trace, block_starts(self._trace, self._first.name))
-        stages, rungs, first = self._branched_stages(), list[Scheme](), None
-        whole = sum(parameter.numel() for parameter in self._trace.skeleton.parameters())
+        least = LEAST_FITTED_SHARE * sum(parameter.numel() for parameter in self._trace.skeleton.parameters())
+        rungs, first = list[Scheme](), None
         for split in reversed(weights):
-            below = weights[rungs[-1].split] if rungs else 0
-            is_near_a_stage = any(
-                1 < weights.get(stage, 0) / max(weights[split], 1) < 1.3 for stage in stages
-            )
-            is_due = split in stages or (weights[split] >= 1.5 * below and not is_near_a_stage)
-            is_tried = (
-                is_due if first is not None else not rungs or weights[split] >= LEAST_FITTED_SHARE * whole
-            )
-            if is_tried and (decision := self.try_to_decide(self._scheme_at(split))):
-                if first is None and decision.plan.branched_share >= LEAST_FITTED_SHARE:
-                    rungs = rungs[:1]  # of those that branch less, the safest is enough
-                    first = len(rungs)
-                rungs.append(self._scheme_at(split))
+            if first is None:  # of the splits that branch too little, the latest is enough to fall back on
+                is_wanted = not rungs or weights[split] >= least
+            else:
+                is_wanted = self._is_next_rung(split, rungs[-1].split, weights)
+            decision = is_wanted and self.try_to_decide(scheme := self._scheme_at(split))
+            if not decision or _has_whole_copies(decision.plan):
+                continue
+            if first is None and decision.plan.branched_share >= LEAST_FITTED_SHARE:
+                rungs = rungs[:1]
+                first = len(rungs)
+            rungs.append(scheme)
         return rungs or [self.default()], max(len(rungs) - 1, 0) if first is None else first
+
+    def _is_next_rung(self, split: str, last: str, weights: dict[str, int]) -> bool:
+        stages = self._branched_stages()
+        is_near_a_stage = any(
+            weights[split] < weights.get(stage, 0) < 1.3 * weights[split] for stage in stages
+        )
+        return split in stages or (weights[split] >= 1.5 * weights[last] and not is_near_a_stage)
 
     def last_stage_in(self, schemes: list[Scheme]) -> Scheme:
         """The first of them that starts at a stage, or else the last."""
@@ -146,6 +151,12 @@ class Planner:
         computed = sum(_values(node) for node in tail if node in channels.macs)
         copied = sum(_values(node) for node in tail if node.target in _CONCATENATIONS)
         return copied > computed or any(_is_depthwise(node, self._trace.skeleton) for node in tail)
+
+
+def _has_whole_copies(plan: Plan) -> bool:
+    """The tolerance can pay for a few small layers in every branch, and such branches would not differ."""
+    shared = plan.trunk.cost.params + (plan.tail.cost.params if plan.tail else 0)
+    return plan.ensemble.params - shared > 1.5 * (plan.source.params - shared)
 
 
 def _branches_enough(plan: Plan) -> bool:
