@@ -33,7 +33,9 @@ def stack(
     overwrite: flags.Overwrite = False,
     batch_size: flags.BatchSize = 64,
     as_json: flags.Json = False,
-    pick: Annotated[str, _choice("What to save: best, 1x or a row's name.", "best")] = "best",
+    pick: Annotated[
+        str | None, _choice("What to save: best, 1x or a row's name.", "best, given 50 images to choose on")
+    ] = None,
     by: Annotated[str, _choice("What best means: accuracy or nll.", "accuracy")] = "accuracy",
     budget: Annotated[int, _choice("The most members of stack-budget.", "4")] = 4,
     losses: Annotated[str | None, _choice("recorded, training or validation.", "recorded if present")] = None,

@@ -58,18 +58,30 @@ def test_test_labels_choose_nothing(other_split, data, stack, tmp_path):
     ):
         shutil.rmtree(tmp_path / "data/test", ignore_errors=True)
         make_folder(tmp_path / "data/test", 4, colours, seed=1)
-        document, model = stack(FACTORY, *files, "--data", data, *HALVES)
+        document, model = stack(FACTORY, *files, "--data", data, "--pick=best", *HALVES)
         answers.append(model(BLUE))
         assert document["scored_on"] == 12
     torch.testing.assert_close(*answers)
 
 
+@pytest.mark.parametrize(
+    ("each", "flags", "weights"), [(16, [], [0.5, 0.5]), (16, ["--pick=best"], [0, 1]), (17, [], [0, 1])]
+)
+def test_too_few_images_choose_only_if_asked_to(each, flags, weights, stack, command, tmp_path):
+    make_folder(tmp_path / "data/val", each)
+    make_folder(tmp_path / "data/test", 1, seed=1)
+    words = FACTORY, *write(tmp_path, [by_colour(1), by_colour(2)]), "--data=data", *HALVES, *flags
+    document, model = stack(*words)
+    are_equal = weights == [0.5, 0.5]
+    assert document["weights"] == weights and (ModelInfo.of(model).chosen_by is None) == are_equal
+    assert ("at least 50 to choose on, or pass --pick best" in command("stack", *words)[1]) == are_equal
+
+
 def test_evaluate_scores_the_half_that_did_not_choose_and_agrees(stack, tmp_path):
     make_folder(tmp_path / "data", 6)
     shutil.copy("data/red/0.png", "data/red/0 copy.png")
-    document, _ = stack(
-        FACTORY, *write(tmp_path, [by_colour(1), by_colour(2)]), "--data=data", "--split=all", *HALVES
-    )
+    files = write(tmp_path, [by_colour(1), by_colour(2)])
+    document, _ = stack(FACTORY, *files, "--data=data", "--split=all", "--pick=best", *HALVES)
     evaluation = branchify.evaluate("out.safetensors", "data")
     (row,) = (row for row in document["candidates"] if row["name"] == document["picked"])
     assert (len(evaluation.names), evaluation.left_out) == (document["scored_on"], document["fitted_on"])

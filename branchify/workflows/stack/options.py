@@ -21,7 +21,7 @@ class StackOptions:
     split: str | None = None
     out: Path | None = None
     overwrite: bool = False
-    pick: str = "best"
+    pick: str | None = None
     by: str = "accuracy"
     budget: int = 4
     losses: str | None = None
@@ -39,7 +39,7 @@ class StackOptions:
     preprocessing: StatedPreprocessing = field(default_factory=StatedPreprocessing)
 
     def __post_init__(self) -> None:
-        check_name(self.pick)
+        check_name(self.pick or "best")
         check_options(self.losses, self.budget, self.by)
         check_count("batch_size", self.batch_size, MAX_BATCH, least=2)
         check_choice("class_order", self.class_order or CLASS_ORDERS[0], CLASS_ORDERS)
@@ -49,5 +49,5 @@ class StackOptions:
                 raise BranchifyError("unlabelled= and n= are options of distillation. Add distil=3.")
             return
         check_count("distil", self.distil, MAX_EPOCHS, least=0)
-        if self.pick != "best" and not self.pick.startswith("stack-"):
+        if self.pick not in (None, "best") and not self.pick.startswith("stack-"):
             raise BranchifyError("A student learns from a stack. Name one with pick=, or leave out pick.")

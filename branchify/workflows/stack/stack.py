@@ -28,7 +28,7 @@ from branchify.workflows.stack.members import Members, ReadingOptions, open_memb
 from branchify.workflows.stack.options import StackOptions
 from branchify.workflows.stack.student import distilled, images_to_distil_on
 
-_FEWEST_BESIDE_FOLDS = 50  # images that no fold has seen; fewer are strays, and would choose by chance
+_FEWEST_TO_CHOOSE = 50  # images; with fewer, the best candidate is so by chance
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,18 @@ def stack_saved(model: str, paths: Sequence[Path], options: StackOptions) -> Sta
     lessons = None if options.distil is None else images_to_distil_on(members, roles, options)
     comparison = trials.comparison(options.losses, options.budget, options.by)
     remarks = _remarks(members, roles, comparison)
+    pick = options.pick or "best"
+    if options.pick is None and 0 < len(roles.choosing) < _FEWEST_TO_CHOOSE:
+        pick = "stack-equal"
+        remarks.append(
+            f"The members weigh the same, since the best on {counted(len(roles.choosing), 'image')} may be "
+            f"so by chance. Give at least {_FEWEST_TO_CHOOSE} to choose on, or pass pick='best'."
+        )
 
     if lessons is None:
-        picked = comparison[options.pick]
-        result = comparison.build(options.pick)
+        picked, result = comparison[pick], comparison.build(pick)
     else:
-        usual = "stack-fitted" if roles.choosing else "best"
-        teacher = comparison[usual if options.pick == "best" else options.pick]
+        teacher = comparison["stack-fitted" if pick == "best" and roles.choosing else pick]
         result, picked, is_trained = distilled(members, trials, teacher, lessons, options)
         comparison = replace(comparison, candidates=(*comparison.candidates, picked))
         if options.distil and not is_trained:
@@ -152,7 +157,7 @@ def _trials(members: Members, model: Path, options: StackOptions) -> tuple[Roles
         roles = roles_in(dataset, data.location, members.infos, options.split)
         assumed, ignore_index = image_model.task.kind, dataset.task.ignore_index
     folds = out_of_fold(members, own, options.batch_size)
-    if folds and len(roles.choosing) < _FEWEST_BESIDE_FOLDS:
+    if folds and len(roles.choosing) < _FEWEST_TO_CHOOSE:  # they are strays
         roles = replace(roles, choosing=[], left_out=roles.left_out + len(roles.choosing))
     if stated and not (roles.choosing or roles.scoring or folds or options.distil is not None):
         raise BranchifyError(
