@@ -1,7 +1,8 @@
 """Read checkpoints one at a time: checked, matched to the model, and each counted once."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from math import isfinite
@@ -20,7 +21,7 @@ from branchify.errors import BranchifyError
 from branchify.nn.stack import Stack
 from branchify.stacking.agreement import agreed_info, filled, without_history
 from branchify.stacking.decoding import decoded
-from branchify.stacking.matching import Matcher, State, slots
+from branchify.stacking.matching import Matcher, OtherArchitecture, State, slots
 from branchify.stacking.reading import read, recorded_info, saved_model_of
 
 
@@ -121,11 +122,30 @@ class Checkpoints:
             else:
                 self.infos[original] = self.agreed([original, checkpoint.path])
 
+    def distinct_files(self, paths: Iterable[Path]) -> list[Path]:
+        return [checkpoint.path for checkpoint in self.distinct(paths)]
+
     def blank(self) -> nn.Module:
         """A copy of the model to put weights in."""
         if any(tensor.is_meta for tensor in self.matcher.slots.values()):
             raise BranchifyError("The model is on the meta device. Build it on the CPU or a GPU.")
         return private_copy(self.model).eval()
+
+
+def architecture_of(file: Path, architectures: Sequence[Checkpoints]) -> Checkpoints:
+    """The one that the file fits. If there is no other, reading the file will say how it differs."""
+    if len(architectures) == 1:
+        return architectures[0]
+    fitting = []
+    for architecture in architectures:
+        with suppress(OtherArchitecture):
+            architecture.read(file)
+            fitting.append(architecture)
+    if not fitting:
+        raise BranchifyError(f"{file} fits none of the {len(architectures)} models. Add its own to them.")
+    if len(fitting) > 1:
+        raise BranchifyError(f"{file} fits several of the models, so its own cannot be told. Leave one out.")
+    return fitting[0]
 
 
 def put(model: nn.Module, state: State) -> nn.Module:

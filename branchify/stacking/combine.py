@@ -28,7 +28,7 @@ from branchify.stacking.weighting import Numbers, normalised
 Shares = dict[Path, float]
 
 # The mean of two unrelated weight matrices keeps 0.71 of their norm.
-LEAST_NORM_KEPT = 0.8
+_LEAST_NORM_KEPT = 0.8
 _CHECKED_BATCHES = 8
 _CLEAR_LOSS = 0.05  # as a share of the score
 
@@ -77,7 +77,7 @@ def average(
     checkpoints = Checkpoints(model, ema, key)
     shares = shares_of(checkpoints, paths, weights)
     result, norm_kept = build_average(checkpoints, shares, None)
-    if norm_kept < LEAST_NORM_KEPT:
+    if norm_kept < _LEAST_NORM_KEPT:
         warnings.warn(
             "These checkpoints lie far apart, so their average may be worse than its members. "
             "Check it with stacking.compare, or use stacking.stack.",
@@ -102,7 +102,7 @@ def shares_of(checkpoints: Checkpoints, paths: Paths, weights: Numbers | None) -
     files = list_files(paths)
     values = [1.0] * len(files) if weights is None else normalised(weights).tolist()
     if len(values) != len(files):
-        distinct = [checkpoint.path for checkpoint in checkpoints.distinct(files)]
+        distinct = checkpoints.distinct_files(files)
         if len(values) != len(distinct):
             copies = f" ({len(distinct)} without copies)" if len(distinct) < len(files) else ""
             raise BranchifyError(
@@ -113,7 +113,7 @@ def shares_of(checkpoints: Checkpoints, paths: Paths, weights: Numbers | None) -
 
 
 def build_stack(checkpoints: Checkpoints, shares: Shares, task: Task | None) -> Stack:
-    files = [checkpoint.path for checkpoint in checkpoints.distinct(shares)]
+    files = checkpoints.distinct_files(shares)
     like = first_weight(checkpoints.model)
     weights = normalised([shares[file] for file in files])
     weights = weights.to(like.device, torch.promote_types(like.dtype, torch.float32))
@@ -145,6 +145,14 @@ def build_average(
     if refresh is not None:
         refresh_norms(model, refresh, _frozen_norms(model, checkpoints, shares))
     return checkpoints.agreed(shares).attach_to(model), norm / members_norm if members_norm else 1.0
+
+
+def close_average(checkpoints: Checkpoints, shares: Shares) -> nn.Module | None:
+    """None for several architectures, and for weights that lie too far apart to share a start."""
+    if not checkpoints.share_an_architecture(shares):
+        return None
+    model, norm_kept = build_average(checkpoints, shares, None)
+    return model if norm_kept >= _LEAST_NORM_KEPT else None
 
 
 def _add(totals: State, state: State, share: float) -> None:

@@ -16,7 +16,7 @@ from branchify.errors import BranchifyError
 from branchify.metrics.evaluation import Evaluation, headline, rank
 from branchify.metrics.wording import TITLES, in_a_sentence, number
 from branchify.stacking.checkpoints import Checkpoints
-from branchify.stacking.combine import build_average, build_stack
+from branchify.stacking.combine import build_average, build_stack, shares_of
 from branchify.stacking.weighting import RULE_BY_LABEL
 
 NAMES = (
@@ -137,7 +137,7 @@ class Comparison:
     def build(self, name: str = "best") -> nn.Module:
         """That candidate as a module: a `Stack`, or a copy of the model if it costs one pass."""
         chosen = self[name]
-        shares = {path: weight for path, weight in zip(self.paths, chosen.weights, strict=True) if weight}
+        shares = shares_of(self._checkpoints, self.paths, chosen.weights)
         if chosen.cost > 1:
             model: nn.Module = build_stack(self._checkpoints, shares, self._task)
         else:

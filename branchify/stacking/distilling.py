@@ -1,6 +1,6 @@
 """`distil`: one model that predicts as several checkpoints do together, learned from unlabelled inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import torch
@@ -14,13 +14,14 @@ from branchify.core.info import ModelInfo
 from branchify.core.task import Task, TaskKind
 from branchify.core.task_finding import task_of
 from branchify.distil.learning import batches_at_a_time, teach
-from branchify.distil.targets import distance, taught_by
+from branchify.distil.targets import Teacher, distance, taught_by
 from branchify.errors import BranchifyError
 from branchify.loop import MAX_EPOCHS
 from branchify.stacking.agreement import agreed_info, filled
-from branchify.stacking.checkpoints import Checkpoints
-from branchify.stacking.listing import Paths
-from branchify.stacking.teachers import CheckpointTeachers
+from branchify.stacking.checkpoints import Checkpoints, architecture_of
+from branchify.stacking.combine import Shares, close_average, shares_of
+from branchify.stacking.listing import Paths, list_files
+from branchify.stacking.members_task import members_task
 from branchify.stacking.weighting import Numbers
 
 _SAMPLE = 512  # inputs, on which the start is chosen
@@ -57,33 +58,76 @@ def distil(
     check_count("epochs", epochs, MAX_EPOCHS, least=0)
     check_count("seed", seed, 2**64 - 1, least=0)
     models = model if isinstance(model, list | tuple) and model else [model]
-    loader = repeatable(loader)
     with torch.inference_mode(False):
-        example = first_and_all(loader)[0].inputs.clone()
-        architectures = [Checkpoints(each, ema, key) for each in models]  # type: ignore[arg-type]
-        teachers = CheckpointTeachers(architectures, paths, weights, example, task)
-        if student is None:
-            count = min(batches_at_a_time(teachers, loader), max(_SAMPLE // len(example), 1))
-            sample = [batch.inputs.clone() for batch in islice(read_batches(loader), count)]
-            pupil = teachers.closest_start(taught_by(teachers, sample))
-        else:
-            pupil = private_copy(without_thresholds(unwrap(student))).eval()
-        own_task = task_of(pupil, example, teachers.kind)
-        _described(pupil, own_task, teachers)
-        distance(taught_by(teachers, [example[:2]]), pupil, own_task)  # refuses outputs of another shape
+        architectures: dict[str, Checkpoints] = {}
+        for each in (Checkpoints(each, ema, key) for each in models):  # type: ignore[arg-type]
+            architectures.setdefault(repr(each.model), each)
+        checkpoints, *others = architectures.values()
+        if others:
+            checkpoints.others = {f: architecture_of(f, [checkpoints, *others]) for f in list_files(paths)}
+        teachers = CheckpointTeachers(checkpoints, shares_of(checkpoints, paths, weights), loader, task)
+        return teachers.student(student, epochs, seed)
+
+
+class CheckpointTeachers:
+    """They are loaded in turn, so that one of each architecture is in memory."""
+
+    def __init__(
+        self, checkpoints: Checkpoints, shares: Shares, loader: Batches, stated: TaskKind | None
+    ) -> None:
+        self.checkpoints, self.loader = checkpoints, repeatable(loader)
+        self.example = first_and_all(self.loader)[0].inputs.clone()
+        self.shares = {file: shares[file] for file in checkpoints.distinct_files(shares)}
+        self.info = checkpoints.agreed(self.shares)
+        # One architecture may end in a softmax, and another not.
+        examples = {checkpoints.reader_of(file): file for file in self.shares}
+        self.tasks = {
+            own: members_task(checkpoints, [f], self.example, stated) for own, f in examples.items()
+        }
+        self.kind, *others = {task.kind for task in self.tasks.values()}
+        if others:
+            raise BranchifyError(f"Some checkpoints are {self.kind}, and some {others[0]}. Pass task=.")
+
+    def __iter__(self) -> Iterator[Teacher]:
+        for file, model in zip(self.shares, self.checkpoints.in_turn(self.shares), strict=True):
+            yield Teacher(model, self.tasks[self.checkpoints.reader_of(file)], self.shares[file], str(file))
+
+    def student(self, start: nn.Module | None, epochs: int, seed: int = 0) -> nn.Module:
+        """`start` is left as it is."""
+        student = self._closest_start() if start is None else private_copy(without_thresholds(unwrap(start)))
+        task = task_of(student.eval(), self.example, self.kind)
+        self._describe(student, task)
+        distance(taught_by(self, [self.example[:2]]), student, task)  # refuses outputs of another shape
         if epochs:
-            teach(pupil, own_task, teachers, loader, epochs, seed)
-    return pupil
+            teach(student, task, self, self.loader, epochs, seed)
+        return student
 
+    def _closest_start(self) -> nn.Module:
+        """The checkpoint that predicts most like the stack, or their average if they share a start."""
+        first = self.checkpoints
+        shares = {file: share for file, share in self.shares.items() if first.reader_of(file) is first}
+        if not shares:
+            raise BranchifyError(
+                "No checkpoint is of the first model. Put another first, or pass it as student."
+            )
+        count = min(batches_at_a_time(self, self.loader), max(_SAMPLE // len(self.example), 1))
+        sample = taught_by(self, [batch.inputs.clone() for batch in islice(read_batches(self.loader), count)])
 
-def _described(student: nn.Module, task: Task, teachers: CheckpointTeachers) -> None:
-    """It takes its teachers' inputs, and owes something to every image that they saw."""
-    if task.kind != teachers.kind:
-        raise BranchifyError(
-            f"The student is {task.kind}, and the checkpoints are {teachers.kind}. Pass task=."
-        )
-    own, theirs = ModelInfo.of(student), teachers.info
-    names = {"The student": own.class_names, "the checkpoints": theirs.class_names}
-    agreed_info({title: ModelInfo(class_names=classes) for title, classes in names.items()})
-    info = filled(ModelInfo(preprocessing=theirs.preprocessing), own, theirs).having_seen(own, theirs)
-    info.with_changes(task=task, calibration=None).attach_to(student)
+        def starts() -> Iterator[nn.Module]:
+            yield from map(first.load, shares)
+            if len(shares) > 1 and (average := close_average(first, shares)) is not None:
+                yield average
+
+        return min(starts(), key=lambda start: distance(sample, start, self.tasks[first]))
+
+    def _describe(self, student: nn.Module, task: Task) -> None:
+        """It takes its teachers' inputs, and owes something to every image that they saw."""
+        if task.kind != self.kind:
+            raise BranchifyError(
+                f"The student is {task.kind}, and the checkpoints are {self.kind}. Pass task=."
+            )
+        own, theirs = ModelInfo.of(student), self.info
+        names = {"The student": own.class_names, "the checkpoints": theirs.class_names}
+        agreed_info({title: ModelInfo(class_names=classes) for title, classes in names.items()})
+        info = filled(ModelInfo(preprocessing=theirs.preprocessing), own, theirs).having_seen(own, theirs)
+        info.with_changes(task=task, calibration=None).attach_to(student)

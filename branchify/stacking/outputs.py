@@ -123,7 +123,7 @@ def run(
     `ignore_index` is the label of pixels or tags that do not count. The other arguments are those of `stack`.
     """
     checkpoints, data = Checkpoints(model, ema, key), repeatable(data)
-    files = [checkpoint.path for checkpoint in checkpoints.distinct(list_files(paths))]
+    files = checkpoints.distinct_files(list_files(paths))
     shown = members_task(checkpoints, files, first_and_all(data)[0].inputs, task, "multiclass", ignore_index)
     return outputs_of(checkpoints.in_turn(files), files, data, shown)
 

@@ -17,7 +17,7 @@ from branchify.core.seen import SeenImages
 from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
 from branchify.stacking.checkpoints import Checkpoints
-from branchify.stacking.combine import LEAST_NORM_KEPT, build_average
+from branchify.stacking.combine import build_average, close_average, shares_of
 from branchify.stacking.comparison import Candidate, Comparison, Scores
 from branchify.stacking.halves import HeldOutBatches, divided
 from branchify.stacking.listing import MAX_CHECKPOINTS, Paths, list_files
@@ -69,7 +69,7 @@ def compare(
     check_options(losses, budget, by)
     val, test, train = repeatable(val), *(None if d is None else repeatable(d) for d in (test, train))
     checkpoints = Checkpoints(model, ema, key)
-    files = [checkpoint.path for checkpoint in checkpoints.distinct(list_files(paths))]
+    files = checkpoints.distinct_files(list_files(paths))
     shown = members_task(checkpoints, files, first_and_all(val)[0].inputs, task, "multiclass", ignore_index)
     held_out = divided(val, test, checkpoints.agreed(files).chosen_by or SeenImages())
     trials = Trials(checkpoints, files, shown, held_out, train)
@@ -112,7 +112,7 @@ class Trials:
             last_of_the_best = min(reversed(range(len(values))), key=values.__getitem__)
             single = self._mixed("single", self._alone(last_of_the_best))
             averages = sorted(self._averages(rules, usual), key=lambda row: not row.refreshed)
-            are_close = averages and self._norm_kept(rules[usual[0]]) >= LEAST_NORM_KEPT
+            are_close = close_average(self.checkpoints, self._by_file(rules[usual[0]])) is not None
             candidates = [*self._stacks(rules), *([*averages, single] if are_close else [single, *averages])]
         scored_on = len(self._sides[1].labels) if self.held_out else 0
         return Comparison(
@@ -214,10 +214,7 @@ class Trials:
         return [self._mixed(f"stack-{name}", shares) for name, shares in rules.items()]
 
     def _by_file(self, shares: Tensor) -> dict[Path, float]:
-        return {file: share for file, share in zip(self.files, shares.tolist(), strict=True) if share}
-
-    def _norm_kept(self, shares: Tensor) -> float:
-        return build_average(self.checkpoints, self._by_file(shares), None)[1]
+        return shares_of(self.checkpoints, self.files, shares)
 
     def _averages(self, rules: dict[str, Tensor], names: Sequence[str]) -> list[Candidate]:
         rows = []

@@ -8,10 +8,9 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 import branchify
-from branchify import stacking
 from branchify.cli import main
 from branchify.core.info import ModelInfo
-from branchify.workflows.stack import student
+from branchify.stacking import distilling
 from tests.stacking.support import write
 from tests.training.support import FACTORY, make_folder, make_masks, tiny_net, tiny_unet
 
@@ -120,13 +119,11 @@ def test_two_architectures_are_stacked_and_teach_one_student(command, folder, tm
 
 
 def test_a_student_that_is_worse_than_its_start_is_not_saved(command, folder, tmp_path, monkeypatch):
-    def spoiling(*arguments, epochs, **options):
-        model = stacking.distil(*arguments, epochs=0, **options)
-        for parameter in model.parameters() if epochs else ():
+    def spoiling(student, *_):
+        for parameter in student.parameters():
             parameter.data.normal_()
-        return model
 
-    monkeypatch.setattr(student, "distil", spoiling)
+    monkeypatch.setattr(distilling, "teach", spoiling)
     status, text, _ = command(
         "stack", folder / "run", "--distil", 1, "--out", out := tmp_path / "one.safetensors"
     )

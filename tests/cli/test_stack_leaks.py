@@ -140,6 +140,16 @@ def test_a_guess_is_recorded_only_if_labels_bear_it_out(scale, data, is_recorded
     assert (ModelInfo.of(model).preprocessing is not None) == is_recorded
 
 
+def test_saved_models_of_the_same_shapes_and_other_layers_teach_one_student(stack, tmp_path):
+    make_folder(tmp_path / "data/train", 2)
+    (tmp_path / "models").mkdir()
+    other = branchify.load(saved("models/first.safetensors", 2))
+    other[1] = nn.AdaptiveMaxPool2d(1)
+    branchify.save(other, "models/second.safetensors")
+    document, student = stack("models", "--data=data", "--distil=1")
+    assert document["weights"] == [0.5, 0.5] and type(student[1]) is nn.AdaptiveAvgPool2d
+
+
 def test_a_saved_model_in_front_is_not_left_out_unasked(command, tmp_path):
     files = [saved(tmp_path / f"{scale}.safetensors", scale) for scale in (1, 2, 3)]
     status, _, error = command("stack", *files)

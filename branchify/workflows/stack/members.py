@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +21,8 @@ from branchify.files.run_files import RunFiles
 from branchify.files.saving import load
 from branchify.nn.stack import Stack
 from branchify.stacking.agreement import filled, without_history
-from branchify.stacking.checkpoints import Checkpoints
-from branchify.stacking.combine import LEAST_NORM_KEPT, build_average, build_stack, shares_of
+from branchify.stacking.checkpoints import Checkpoints, architecture_of
+from branchify.stacking.combine import build_stack, close_average, shares_of
 from branchify.stacking.listing import Paths, list_files
 from branchify.stacking.matching import OtherArchitecture
 from branchify.stacking.members_task import members_task
@@ -60,12 +59,6 @@ class Members:
     def infos(self) -> list[ModelInfo]:
         return list(map(self.checkpoints.info_of, self.files))
 
-    @property
-    def architectures(self) -> list[nn.Module]:
-        """The first MODEL's comes first."""
-        readers = dict.fromkeys([self.checkpoints, *map(self.checkpoints.reader_of, self.files)])
-        return [self.info.attach_to(copy.copy(reader.model)) for reader in readers]
-
     def record(self, **facts: Any) -> None:
         """Fields of `ModelInfo` that have become known, for each member and all that is made from them."""
         for file, info in zip(self.files, self.infos, strict=True):
@@ -81,12 +74,7 @@ class Members:
         return build_stack(self.checkpoints, shares, members_task(self.checkpoints, shares, None, task))
 
     def average(self, weights: Numbers | None = None) -> nn.Module | None:
-        """None for several architectures, and for weights that lie too far apart to share a start."""
-        shares = shares_of(self.checkpoints, self.files, weights)
-        if not self.checkpoints.share_an_architecture(shares):
-            return None
-        model, norm_kept = build_average(self.checkpoints, shares, None)
-        return model if norm_kept >= LEAST_NORM_KEPT else None
+        return close_average(self.checkpoints, shares_of(self.checkpoints, self.files, weights))
 
 
 def open_members(
@@ -95,23 +83,27 @@ def open_members(
     stated: StatedPreprocessing = StatedPreprocessing(),  # noqa: B008
 ) -> Members:
     """On the best device, without any thresholds. Their preprocessing is None where it would be a guess."""
-    files = list_files(given)
-    factories = (spec for spec in reading.architectures if not is_file(spec) and not is_library_name(spec))
+    files, specs = list_files(given), dict.fromkeys(reading.architectures)
+    factories = (spec for spec in specs if not is_file(spec) and not is_library_name(spec))
     saved = {file: model for file in files if reading.key is None and (model := saved_model_of(file))}
     named = next(factories, None) if saved and reading.source is None else reading.source
     source = named if isinstance(named, nn.Module) else own_layers(named)
-    readers = _of_weights_alone([file for file in files if file not in saved], reading, source)
+    bare = [file for file in files if file not in saved]
+    if bare and not specs:
+        raise BranchifyError(f"{bare[0]} has weights alone. Give their MODEL first, such as resnet18.")
+    architectures = [_architecture_called(spec, bare, reading, source) for spec in specs if bare]
+    readers = {file: architecture_of(file, architectures) for file in bare}
     by_model: dict[Path, Checkpoints] = {}
-    by_structure = {_structure(reader.model): reader for reader in readers.values() if saved}
+    by_structure = {_structure(reader.model): reader for reader in architectures if saved}
     for file, model in saved.items():
         if model not in by_model:
             reader = _reader(_network_in(model, source), reading)
             by_model[model] = by_structure.setdefault(_structure(reader.model), reader)
         readers[file] = by_model[model]
-    checkpoints = next(iter(readers.values()))
+    checkpoints = architectures[0] if bare else readers[files[0]]
     checkpoints.others = {file: reader for file, reader in readers.items() if reader is not checkpoints}
-    _record_preprocessing(checkpoints, list(readers), stated)
-    distinct = [checkpoint.path for checkpoint in checkpoints.distinct(files)]
+    _record_preprocessing(checkpoints, sorted(readers, key=checkpoints.others.__contains__), stated)
+    distinct = checkpoints.distinct_files(files)
     checkpoints.agreed(distinct)
     return Members(checkpoints, distinct, [file for file in files if file not in distinct])
 
@@ -160,32 +152,17 @@ def _structure(model: nn.Module) -> str:
     )
 
 
-def _of_weights_alone(
-    files: list[Path], reading: ReadingOptions, source: nn.Module | None
-) -> dict[Path, Checkpoints]:
-    """Each goes with the architecture that it fits, and those of the first come first."""
-    if not files:
-        return {}
-    if not reading.architectures:
-        raise BranchifyError(f"{files[0]} has weights alone. Give their MODEL first, such as resnet18.")
-    found: dict[Path, Checkpoints] = {}
-    for spec in dict.fromkeys(reading.architectures):
-        if len(reading.architectures) == 1:
-            return dict.fromkeys(files, _built_like(spec, files[0], reading, source))
-        reader = None
-        for file in files:
-            with suppress(OtherArchitecture):
-                (tried := reader or _built_like(spec, file, reading, source)).read(file)
-                if found.setdefault(file, reader := tried) is not reader:
-                    raise BranchifyError(f"{file} fits both {spec} and an earlier MODEL. Leave one out.")
-        if reader is None:
-            raise BranchifyError(f"No checkpoint fits {spec}. Leave that MODEL out.")
-    if unfit := [file for file in files if file not in found]:
-        raise BranchifyError(f"{unfit[0]} fits none of the architectures. Add its own with also=.")
-    return found
-
-
-def _built_like(spec: str, file: Path, reading: ReadingOptions, source: nn.Module | None) -> Checkpoints:
-    if is_file(spec):
-        return _reader(_network_in(Path(spec), source), reading)
-    return _reader(model_for_checkpoint(spec, file, reading.ema, reading.key, reading.num_classes), reading)
+def _architecture_called(
+    spec: str, files: list[Path], reading: ReadingOptions, source: nn.Module | None
+) -> Checkpoints:
+    """With the classes of the first file that it fits."""
+    whole = _network_in(Path(spec), source) if is_file(spec) else None
+    for file in files:
+        try:
+            model = whole or model_for_checkpoint(spec, file, reading.ema, reading.key, reading.num_classes)
+            (reader := _reader(model, reading)).read(file)
+            return reader
+        except OtherArchitecture:
+            if len(reading.architectures) == 1:
+                raise
+    raise BranchifyError(f"No checkpoint fits {spec}. Leave that MODEL out.")

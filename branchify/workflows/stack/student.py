@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from math import ceil
 
@@ -21,8 +20,9 @@ from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.rewrite.options import check_options
 from branchify.rewrite.pipeline import rewrite
+from branchify.stacking.combine import shares_of
 from branchify.stacking.comparison import Candidate
-from branchify.stacking.distilling import distil
+from branchify.stacking.distilling import CheckpointTeachers
 from branchify.stacking.trials import Trials
 from branchify.workflows.image_model import required_preprocessing
 from branchify.workflows.preprocessing import StatedPreprocessing
@@ -55,8 +55,7 @@ class Unlabelled:
 
 def images_to_distil_on(members: Members, roles: Roles, options: StackOptions) -> list[Sample]:
     """It also refuses whatever else would stop the student, before any work is done."""
-    model = members.architectures[0]
-    if options.n is not None and isinstance(model, Ensemble):
+    if options.n is not None and isinstance(members.checkpoints.model, Ensemble):
         raise BranchifyError("The checkpoints are branched already, and keep their branches. Leave out n.")
     check_options(options.n)
     further = Sources([options.unlabelled]) if options.unlabelled else ()
@@ -67,7 +66,7 @@ def images_to_distil_on(members: Members, roles: Roles, options: StackOptions) -
             "The student needs images to learn from, other than the held-out ones. Give data= with a train "
             "split, or any folder of images as unlabelled=."
         )
-    required_preprocessing(model, str(members.files[0]), StatedPreprocessing())
+    required_preprocessing(members.load(members.files[0]), str(members.files[0]), StatedPreprocessing())
     return samples
 
 
@@ -75,22 +74,21 @@ def distilled(
     members: Members, trials: Trials, teacher: Candidate, samples: list[Sample], options: StackOptions
 ) -> tuple[nn.Module, Candidate, bool]:
     """The student, its row, and whether it is trained. The start stands unless validation finds it beaten."""
-    info, models = members.info, members.architectures
+    info, shares = members.info, shares_of(members.checkpoints, members.files, teacher.weights)
     assert info.preprocessing is not None
     images = Images(samples, [_NO_CLASS], info.preprocessing.uncropped(), reused=True)
     loader = Unlabelled(images, info.preprocessing, options.batch_size)
-    reading = {"task": trials.task.kind, "ema": options.ema, "key": options.key}
-    taught = partial(distil, models, members.files, loader, weights=teacher.weights, **reading)  # type: ignore[arg-type]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        start, size = taught(epochs=0), info.preprocessing.input_size
+        teachers = CheckpointTeachers(members.checkpoints, shares, loader, trials.task.kind)
+        start, size = teachers.student(None, epochs=0), info.preprocessing.input_size
         if options.n is not None:
             # It is trained afterwards, so the split that follows the start most closely will do.
             branching = replace(
                 check_options(options.n, input_size=size, tolerance=0.02, seed=0), must_follow=False
             )
             start = rewrite(start, branching, islice(loader, _FITTED_BATCHES))
-        students = [start, taught(epochs=options.distil, student=start)] if options.distil else [start]
+        students = [start, teachers.student(start, options.distil)] if options.distil else [start]
         rows = [trials.scored(DISTILLED, student, teacher.weights, trials.task) for student in students]
     is_no_gain = rows[0].on_fit and rows[0].rank_on_fit(options.by) <= rows[-1].rank_on_fit(options.by)
     kept = 0 if is_no_gain else -1
