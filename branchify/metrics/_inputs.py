@@ -5,6 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from branchify.core.batches import class_indices
 from branchify.errors import BranchifyError, summarise
 
 Values = Tensor | ArrayLike
@@ -46,10 +47,7 @@ def as_probabilities(values: Values, *ndims: int) -> Tensor:
 
 
 def as_labels(labels: Values, scores: Tensor) -> Tensor:
-    y, (batch, classes) = as_tensor(labels), scores.shape
-    if y.shape != (batch,) or y.is_floating_point() or y.long().min() < 0 or y.long().max() >= classes:
-        raise BranchifyError(f"labels must be {batch} integer class indices from 0 to {classes - 1}.")
-    return y.long()
+    return class_indices(torch.atleast_1d(as_tensor(labels)), *scores.shape)
 
 
 def labelled(probs: Values, labels: Values) -> tuple[Tensor, Tensor]:

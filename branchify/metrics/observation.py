@@ -26,14 +26,16 @@ class Observation:
 
 
 def observe(answer: Answer, labels: Tensor, task: Task) -> Observation:
-    """Labels are class indices, one for each input or pixel, or tags or numbers in the outputs' shape."""
-    answer, task = _in_terms_of(labels, answer, task)
+    labels = checked_labels(labels.cpu(), answer.logits.shape, task)
+    if not labels.is_floating_point():
+        # Sigmoid outputs that meet class indices are a choice of one class.
+        are_sigmoids = task.kind == "multilabel" or answer.logits.shape[1] == 1
+        answer, task = answer.as_classes() if are_sigmoids else answer, replace(task, kind="multiclass")
     logits, members = answer.logits.float().cpu(), answer.member_logits.float().cpu()
     if answer.has_pixels:
-        tally = scorer_for(task, has_pixels=True).count(logits, members, labels.cpu(), task)
+        tally = scorer_for(task, has_pixels=True).count(logits, members, labels, task)
         nothing = torch.empty(len(members), len(labels), 0)
         return Observation(task.kind, nothing[0], nothing, pixel_tally=tally)
-    labels = labels.cpu().long() if task.kind == "multiclass" else labels.cpu().reshape(logits.shape)
     return Observation(
         task.kind,
         labels,
@@ -43,27 +45,28 @@ def observe(answer: Answer, labels: Tensor, task: Task) -> Observation:
     )
 
 
-def _in_terms_of(labels: Tensor, answer: Answer, task: Task) -> tuple[Answer, Task]:
-    """Sigmoid outputs that meet class indices are a choice of one class."""
-    shape = answer.logits.shape
-    one_each = (shape[0], *shape[2:])
-    are_classes = task.kind != "regression" and labels.shape == one_each and not labels.is_floating_point()
-    if not are_classes:
-        fits = labels.shape == shape or (shape[1] == 1 and labels.shape == one_each)
-        if task.kind != "multiclass" and fits:
-            return answer, task
+def checked_labels(labels: Tensor, shape: torch.Size, task: Task) -> Tensor:
+    """As integers, a class for each input or pixel, or as floats, tags or numbers in the outputs' shape."""
+    batch, outputs, *pixels = shape
+    known = labels[task.is_labelled(labels)].double()
+    if not known.isfinite().all():
+        raise BranchifyError("The labels hold NaN or infinity. Leave those inputs out.")
+    is_one_each = labels.shape in ((batch, *pixels), (batch, 1, *pixels))
+    are_indices = labels.shape == (batch, *pixels) and not labels.is_floating_point()
+    is_of_classes = task.kind == "multiclass" or (task.kind == "multilabel" and are_indices)
+    if not is_of_classes and (labels.shape == shape or (outputs == 1 and is_one_each)):
+        return labels.reshape(shape).to(torch.promote_types(labels.dtype, torch.float32))
+    if not is_one_each or task.kind == "regression":
+        advice = "For tags, pass task='multilabel'. For numbers, pass task='regression'."
         raise BranchifyError(
-            f"The model gives outputs of shape {tuple(shape[1:])} for each image, and the labels have shape "
-            f"{tuple(labels.shape[1:])}. Give data of the kind that the model was trained on."
+            f"The outputs have shape {tuple(shape)}, and the labels {tuple(labels.shape)}. "
+            + (advice if labels.shape == shape else "Give a label for each input, or for each output pixel.")
         )
-    if task.kind == "multilabel" or shape[1] == 1:
-        answer = answer.as_classes()
-    classes = answer.logits.shape[1]
-    if (((labels < 0) | (labels >= classes)) & task.is_labelled(labels)).any():
-        raise BranchifyError(
-            f"The model has {classes} outputs, and the data more classes. Give the data that it was made for."
-        )
-    return answer, replace(task, kind="multiclass")
+    last = max(outputs - 1, 1)
+    if ((known.frac() != 0) | (known < 0) | (known > last)).any():
+        advice = " If some value marks pixels without a label, pass it as ignore_index." if pixels else ""
+        raise BranchifyError(f"The labels must be class indices from 0 to {last}.{advice}")
+    return labels.reshape(batch, *pixels).long()
 
 
 def _count_decisions(decision: Decision, labels: Tensor) -> Tally:

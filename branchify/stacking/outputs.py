@@ -19,7 +19,7 @@ from branchify.core.running import answers
 from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
 from branchify.metrics.evaluation import Evaluation
-from branchify.metrics.observation import observe
+from branchify.metrics.observation import checked_labels, observe
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.stacking.comparison import Scores
 from branchify.stacking.fitting import MixedLoss, mixed_loss
@@ -171,28 +171,15 @@ def _predictions(model: nn.Module, data: Batches, task: Task, title: str) -> Ite
 
 
 def _checked(labels: Tensor, shape: torch.Size, task: Task) -> Tensor:
-    """A user's labels as class indices, or as tags or numbers in the outputs' shape."""
-    batch, classes, *pixels = shape
-    is_one_each = labels.shape in ((batch, *pixels), (batch, 1, *pixels))
-    known = labels[task.is_labelled(labels)].double()
-    for_numbers = "For numbers, pass task='regression'."
-    if not known.isfinite().all():
-        raise BranchifyError("The labels hold NaN or infinity. Leave those inputs out.")
-    if task.kind != "multiclass" and (labels.shape == shape or (classes == 1 and is_one_each)):
-        if task.kind == "multilabel" and not ((known == 0) | (known == 1)).all():
-            raise BranchifyError(f"The labels of tags, and of a single logit, must be 0 or 1. {for_numbers}")
-        is_yes_or_no = task.kind == "multilabel" and shape[1:] == (1,)
-        return labels.reshape(batch).long() if is_yes_or_no else labels.reshape(shape).float()
-    if not is_one_each or task.kind == "regression":
-        advice = f"For tags, pass task='multilabel'. {for_numbers}"
+    """Tags must be 0 or 1. A single logit for each input is scored as two classes."""
+    labels = checked_labels(labels.float(), shape, task)
+    if task.kind != "multilabel" or not labels.is_floating_point():
+        return labels
+    if not ((labels == 0) | (labels == 1) | ~task.is_labelled(labels)).all():
         raise BranchifyError(
-            f"The outputs have shape {tuple(shape)}, and the labels {tuple(labels.shape)}. "
-            + (advice if labels.shape == shape else "Give a label for each input, or for each output pixel.")
+            "The labels of tags, and of a single logit, must be 0 or 1. For numbers, pass task='regression'."
         )
-    if ((known.frac() != 0) | (known < 0) | (known >= classes)).any():
-        advice = " If some value marks pixels without a label, pass it as ignore_index." if pixels else ""
-        raise BranchifyError(f"The labels must be class indices from 0 to {classes - 1}.{advice}")
-    return labels.reshape(batch, *pixels).long()
+    return labels[:, 0].long() if shape[1:] == (1,) else labels
 
 
 def _room_for(shape: tuple[int, ...]) -> Tensor:
