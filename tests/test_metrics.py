@@ -77,7 +77,7 @@ def test_a_probability_just_above_one_changes_nothing(members, labels):
         (lambda p, y: metrics.ece(p[0].log(), y), "softmax"),
         (lambda p, y: metrics.nll(p, y), r"\(B, classes\)"),
         (lambda p, y: metrics.accuracy(p[0], y + 1), "from 0 to 4"),
-        (lambda p, y: metrics.accuracy(p[0, :0], y[:0]), "none empty"),
+        (lambda p, y: metrics.accuracy(p[0, :0], y[:0]), "are empty"),
         (lambda p, y: metrics.brier(p[0] * float("nan"), y), "NaN"),
         (lambda p, y: metrics.fit_temperature(p[0], y), "takes logits"),
         (lambda p, y: metrics.accuracy(p[0], ["cat"] * 400), "Expected numbers"),

@@ -23,13 +23,18 @@ def as_tensor(values: Values) -> Tensor:
         raise BranchifyError(f"Expected numbers in a tensor or an array ({summarise(error)}).") from error
 
 
+def as_finite(values: Values) -> Tensor:
+    tensor = as_tensor(values)
+    if not tensor.numel() or not tensor.isfinite().all():
+        raise BranchifyError("The predictions are empty, or hold NaN or infinity. Check what made them.")
+    return tensor
+
+
 def as_scores(values: Values, *ndims: int) -> Tensor:
-    tensor = as_tensor(values).double()
-    if tensor.ndim not in ndims or not tensor.numel():
+    tensor = as_finite(values).double()
+    if tensor.ndim not in ndims:
         wanted = " or ".join({1: "(B,)", 2: "(B, classes)", 3: "(N, B, classes)"}[ndim] for ndim in ndims)
-        raise BranchifyError(f"Expected values of shape {wanted}, none empty; got {tuple(tensor.shape)}.")
-    if not tensor.isfinite().all():
-        raise BranchifyError("The predictions hold NaN or infinity. Check the model that made them.")
+        raise BranchifyError(f"Expected values of shape {wanted}; got {tuple(tensor.shape)}.")
     return tensor
 
 
@@ -50,6 +55,7 @@ def as_labels(labels: Values, scores: Tensor) -> Tensor:
     return class_indices(torch.atleast_1d(as_tensor(labels)), *scores.shape)
 
 
-def labelled(probs: Values, labels: Values) -> tuple[Tensor, Tensor]:
-    p = as_probabilities(probs, 2)
-    return p, as_labels(labels, p)
+def require_several(members: Tensor) -> Tensor:
+    if len(members) < 2:
+        raise BranchifyError("This needs two members or more; got one.")
+    return members

@@ -17,28 +17,49 @@ from branchify.metrics._inputs import (
     as_labels,
     as_probabilities,
     as_scores,
-    labelled,
+    require_several,
 )
 
 _TEMPERATURES = (0.01, 100.0)
 
 
+def class_tally(probs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Each sample's scores, from checked inputs."""
+    confidence, prediction = probs.max(1)
+    of_label = probs.gather(1, labels[:, None])[:, 0]
+    return {
+        "prediction": prediction,
+        "confidence": confidence,
+        "accuracy": prediction == labels,
+        "error": prediction != labels,
+        "nll": -of_label.clamp(min=torch.finfo(probs.dtype).tiny).log(),
+        "brier": probs.square().sum(1) - 2 * of_label + 1,
+    }
+
+
+def diversity_tally(member_probs: Tensor) -> dict[str, Tensor]:
+    """For each sample, as a mean over all pairs of members."""
+    differ = [a != b for a, b in combinations(require_several(member_probs).argmax(2), 2)]
+    cosines = [F.cosine_similarity(a, b) for a, b in combinations(member_probs, 2)]
+    return {
+        "disagreement": torch.stack(differ).double().mean(0),
+        "cosine_similarity": torch.stack(cosines).mean(0),
+    }
+
+
 def accuracy(probs: Values, labels: Values) -> float:
     """The fraction of samples whose likeliest class is right."""
-    p, y = labelled(probs, labels)
-    return (p.argmax(-1) == y).double().mean().item()
+    return _tally(probs, labels)["accuracy"].double().mean().item()
 
 
 def nll(probs: Values, labels: Values) -> float:
     """The mean negative log-likelihood, in nats. A probability of 0 counts as float64's smallest."""
-    p, y = labelled(probs, labels)
-    return -p.gather(1, y[:, None]).clamp(min=torch.finfo(p.dtype).tiny).log().mean().item()
+    return _tally(probs, labels)["nll"].mean().item()
 
 
 def brier(probs: Values, labels: Values) -> float:
     """The mean squared distance from the one-hot label, summed over classes: from 0 to 2."""
-    p, y = labelled(probs, labels)
-    return (p.square().sum(1) - 2 * p.gather(1, y[:, None])[:, 0] + 1).mean().item()
+    return _tally(probs, labels)["brier"].mean().item()
 
 
 def reliability(probs: Values, labels: Values, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,9 +67,8 @@ def reliability(probs: Values, labels: Values, bins: int = 15) -> tuple[Tensor, 
 
     An empty bin's confidence and accuracy are NaN.
     """
-    p, y = labelled(probs, labels)
-    confidence, predicted = p.max(1)
-    return binned(confidence, predicted == y, check_count("bins", bins, 10**6))
+    tally = _tally(probs, labels)
+    return binned(tally["confidence"], tally["accuracy"], check_count("bins", bins, 10**6))
 
 
 def binned(confidence: Tensor, right: Tensor, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,12 +93,12 @@ def member_accuracy(member_probs: Values, labels: Values) -> list[float]:
 
 def disagreement(member_probs: Values) -> float:
     """The fraction of samples that two members classify differently, as a mean over all pairs."""
-    return torch.stack([a.argmax(1) != b.argmax(1) for a, b in _pairs(member_probs)]).double().mean().item()
+    return diversity_tally(as_probabilities(member_probs, 3))["disagreement"].mean().item()
 
 
 def cosine_similarity(member_probs: Values) -> float:
     """The cosine between two members' probabilities, as a mean over samples and pairs."""
-    return torch.stack([F.cosine_similarity(a, b) for a, b in _pairs(member_probs)]).mean().item()
+    return diversity_tally(as_probabilities(member_probs, 3))["cosine_similarity"].mean().item()
 
 
 def entropy(probs: Values) -> Tensor:
@@ -128,8 +148,6 @@ def _nll_slopes(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
     return ((z / temperature).softmax(1) * z).sum(1) - z.gather(1, labels[:, None])[:, 0]
 
 
-def _pairs(member_probs: Values) -> list[tuple[Tensor, Tensor]]:
-    members = as_probabilities(member_probs, 3)
-    if len(members) < 2:
-        raise BranchifyError("Diversity needs two members or more; got one.")
-    return list(combinations(members, 2))
+def _tally(probs: Values, labels: Values) -> dict[str, Tensor]:
+    p = as_probabilities(probs, 2)
+    return class_tally(p, as_labels(labels, p))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from branchify.core.answer import Answer
 from branchify.errors import BranchifyError
-from branchify.metrics._inputs import Values, are_probabilities, as_tensor
+from branchify.metrics._inputs import Values, are_probabilities, as_finite, require_several
 
 
 def uncertainty_map(member_probs: Values, *, multilabel: bool = False) -> Tensor:
@@ -29,8 +29,7 @@ def pairwise_dice(member_probs: Values, *, multilabel: bool = False) -> Tensor:
     A pair's Dice is the mean over the classes that either member draws, and 1 if neither draws any.
     """
     members, are_tags = _mask_probabilities(member_probs, multilabel)
-    _require_several(members)
-    flat = members.flatten(3)
+    flat = require_several(members).flatten(3)
     classes = torch.arange(flat.shape[2])[:, None]
     masks = flat > 0.5 if are_tags else flat.max(2, keepdim=True).indices == classes
     pairs = [mean_dice((a & b).sum(-1), a.sum(-1), b.sum(-1)) for a, b in combinations(masks, 2)]
@@ -44,11 +43,10 @@ def mean_dice(overlap: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 def spread(member_values: Values) -> Tensor:
     """The standard deviation of the members' numbers, with N - 1 as the divisor: (N, B, ...) to (B, ...)."""
-    members = _finite(member_values).double()
+    members = as_finite(member_values).double()
     if members.ndim < 2:
         raise BranchifyError(f"Expected values of shape (N, B, ...); got {tuple(members.shape)}.")
-    _require_several(members)
-    return members.std(0)
+    return require_several(members).std(0)
 
 
 def probabilities_and_uncertainty(answer: Answer, index: int) -> tuple[Tensor, Tensor]:
@@ -64,15 +62,8 @@ def pixel_probabilities(logits: Tensor, axis: int) -> Tensor:
     return both.float().softmax(axis)
 
 
-def _finite(values: Values) -> Tensor:
-    tensor = as_tensor(values)
-    if not tensor.numel() or not tensor.isfinite().all():
-        raise BranchifyError("The predictions are empty, or hold NaN or infinity. Check what made them.")
-    return tensor
-
-
 def _mask_probabilities(values: Values, multilabel: bool) -> tuple[Tensor, bool]:
-    members = _finite(values).float()
+    members = as_finite(values).float()
     if members.ndim < 4:
         raise BranchifyError(
             f"Expected values of shape (N, B, classes, *pixels); got {tuple(members.shape)}."
@@ -86,8 +77,3 @@ def _mask_probabilities(values: Values, multilabel: bool) -> tuple[Tensor, bool]
             "or logits.sigmoid() with multilabel=True."
         )
     return members, are_tags
-
-
-def _require_several(members: Tensor) -> None:
-    if len(members) < 2:
-        raise BranchifyError("This needs two members or more; got one.")

@@ -1,14 +1,12 @@
 """Scores for one class an image."""
 
 from collections import Counter
-from itertools import combinations
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from branchify.core.task import Task
-from branchify.metrics.classification import binned, mean_gap
+from branchify.metrics.classification import binned, class_tally, diversity_tally, mean_gap
 from branchify.metrics.intervals import share_interval
 from branchify.metrics.scorers.base import Row, Scorer, Tally, mean_where_defined
 
@@ -18,25 +16,9 @@ class ClassScorer(Scorer):
 
     @staticmethod
     def count(logits: Tensor, members: Tensor, labels: Tensor, task: Task) -> Tally:
-        probs = logits.double().softmax(1)
-        confidence, prediction = probs.max(1)
-        of_label = probs.gather(1, labels[:, None])[:, 0]
-        votes = members.argmax(2)
-        tally = {
-            "prediction": prediction,
-            "confidence": confidence,
-            "accuracy": prediction == labels,
-            "error": prediction != labels,
-            "nll": -of_label.clamp(min=torch.finfo(probs.dtype).tiny).log(),
-            "brier": probs.square().sum(1) - 2 * of_label + 1,
-            "member_accuracy": (votes == labels).T,
-        }
-        if len(members) > 1:
-            differ = [a != b for a, b in combinations(votes, 2)]
-            cosines = [F.cosine_similarity(a, b) for a, b in combinations(members.softmax(2), 2)]
-            tally["disagreement"] = torch.stack(differ).double().mean(0)
-            tally["cosine_similarity"] = torch.stack(cosines).mean(0)
-        return tally
+        tally = class_tally(logits.double().softmax(1), labels)
+        tally["member_accuracy"] = (members.argmax(2) == labels).T
+        return tally | diversity_tally(members.softmax(2)) if len(members) > 1 else tally
 
     def scores(self) -> dict[str, float]:
         return (
