@@ -129,12 +129,12 @@ class Trials:
         best = max(member.accuracy or 0 for member in self._members)
         return best <= commonest + _NEAR_CHANCE * (1 - commonest)
 
-    def scored(self, name: str, model: nn.Module, shares: Sequence[float], task: Task) -> Candidate:
+    def scored(self, name: str, model: nn.Module, shares: Sequence[float]) -> Candidate:
         """The row of any model that costs one pass."""
         on_fit = scores = _UNSCORED
         if self.held_out:
             try:
-                outputs = outputs_of([model], [Path(name)], self.held_out, task, self.held_out.chooses)
+                outputs = outputs_of([model], [Path(name)], self.held_out, self.task, self.held_out.chooses)
             except BranchifyError:
                 pass  # the members ran on this data, so their average has overflowed
             else:
@@ -222,7 +222,7 @@ class Trials:
         for suffix, refresh in [("", None), *[("-refreshed", self.train)] * bool(refreshes)]:
             for name in names if self._can_average else ():
                 model, _ = build_average(self.checkpoints, self._by_file(rules[name]), refresh)
-                rows.append(self.scored(f"average-{name}{suffix}", model, rules[name].tolist(), self.task))
+                rows.append(self.scored(f"average-{name}{suffix}", model, rules[name].tolist()))
         return rows
 
     def _greedy_soup(self, order: list[int], by: str) -> Candidate:
@@ -237,7 +237,7 @@ class Trials:
             tensors, count = slots(model), int(chosen.sum())
             for key, mean in soup.items():
                 tensors[key].add_(mean, alpha=count).div_(count + 1)
-            trial = self.scored(name, model, normalised(chosen + self._alone(index)).tolist(), self.task)
+            trial = self.scored(name, model, normalised(chosen + self._alone(index)).tolist())
             if trial.rank_on_fit(by) < best.rank_on_fit(by):
                 best, chosen[index] = trial, 1
                 for key, mean in soup.items():

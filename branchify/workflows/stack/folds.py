@@ -7,7 +7,7 @@ from typing import Any
 from branchify._utils.text import Table
 from branchify.core.running import answers
 from branchify.metrics.evaluation import Evaluation
-from branchify.metrics.observation import Observation, observe
+from branchify.metrics.observation import observe
 from branchify.metrics.wording import TITLES, number
 from branchify.stacking.comparison import Scores
 from branchify.workflows.held_out import open_labelled, unseen_by
@@ -48,7 +48,7 @@ def out_of_fold(members: Members, data: dict[Path, Data | None], batch_size: int
         samples = [s for name in dataset.splits if name != "test" for s in unseen_by([info], dataset, name)]
         if samples:
             answered = answers(model.network, model.batches(samples, model.names, batch_size), model.task)
-            parts: list[Observation] = [
+            parts = [
                 observe(answer._replace(members=None), batch.required_labels(), model.task)
                 for batch, answer in answered
             ]

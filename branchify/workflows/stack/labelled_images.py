@@ -91,14 +91,14 @@ class Roles:
     left_out: int  # images that would have been held out, had no member seen them
 
     def held_out(self, info: ModelInfo, batch_size: int) -> HeldOutBatches | None:
-        parts = [ImageBatches.of(part, info, batch_size) for part in (self.choosing, self.scoring) if part]
+        parts = [ImageBatches(part, info, batch_size) for part in (self.choosing, self.scoring) if part]
         chosen_by = SeenImages.of(digests_of(self.choosing)) if self.choosing else None
         chooses = torch.ones(len(self.choosing), dtype=torch.bool)
         return HeldOutBatches(parts, chooses, chosen_by) if parts else None
 
     def shuffled_training(self, info: ModelInfo, batch_size: int) -> "ImageBatches | None":
         some = random.Random(0).sample(self.training, min(len(self.training), _TRAINING_IMAGES))
-        return ImageBatches.of(some, info, batch_size) if len(some) > 1 else None
+        return ImageBatches(some, info, batch_size) if len(some) > 1 else None
 
 
 def roles_in(dataset: LabelledData, data: str, infos: Sequence[ModelInfo], split: str | None) -> Roles:
@@ -133,18 +133,13 @@ def apart_from(taken: Sequence[Sample], samples: Sequence[Sample]) -> list[Sampl
     return [sample for sample, digest in pairs if digest not in digests and sample.group not in groups]
 
 
-@dataclass(frozen=True)
 class ImageBatches:
-    """Can be read many times."""
+    """`Images.normalised`, for each of many passes."""
 
-    images: Images
-    batch_size: int
-
-    @classmethod
-    def of(cls, samples: Sequence[Sample], info: ModelInfo, batch_size: int) -> "ImageBatches":
+    def __init__(self, samples: Sequence[Sample], info: ModelInfo, batch_size: int) -> None:
         assert info.preprocessing is not None
         classes = list(map(str, info.class_names or ()))
-        return cls(Images(samples, classes, info.preprocessing, reused=True), batch_size)
+        self.images, self.batch_size = Images(samples, classes, info.preprocessing, reused=True), batch_size
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         return self.images.normalised(self.batch_size)

@@ -148,9 +148,8 @@ def _trials(members: Members, model: Path, options: StackOptions) -> tuple[Roles
     stated = Data(options.data, options.labels) if options.data else None
     of_model = Data.of_run(RunFiles(model).model_file, options.labels) if model.is_dir() else None
     own = {file: stated or Data.of_run(file, options.labels) or of_model for file in members.files}
-    data = stated or (
-        own[members.files[0]] if all(d == own[members.files[0]] for d in own.values()) else None
-    )
+    first = own[members.files[0]]
+    data = first if all(each == first for each in own.values()) else None
     roles, assumed, ignore_index = Roles([], [], [], 0), None, None
     if data:
         dataset, image_model = opened_for(members, data, options)

@@ -89,7 +89,7 @@ def distilled(
             )
             start = rewrite(start, branching, islice(loader, _FITTED_BATCHES))
         students = [start, teachers.student(start, options.distil)] if options.distil else [start]
-        rows = [trials.scored(DISTILLED, student, teacher.weights, trials.task) for student in students]
+        rows = [trials.scored(DISTILLED, student, teacher.weights) for student in students]
     is_no_gain = rows[0].on_fit and rows[0].rank_on_fit(options.by) <= rows[-1].rank_on_fit(options.by)
     kept = 0 if is_no_gain else -1
     lessons = ModelInfo(
