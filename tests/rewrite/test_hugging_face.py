@@ -154,7 +154,7 @@ def test_a_name_on_the_hub_is_a_model(folder, monkeypatch):
     assert model(torch.randn(2, *SIZE)).logits.shape == (2, 5) and model.preprocessing["input_size"] == SIZE
     data = Path(__file__).parents[1] / "release/format2/data"
     branchify.train("someone/tiny", data, out=folder.parent / "run", pretrained=True, epochs=1)
-    assert {found.label for found in branchify.predict(folder.parent / "run", data)} <= {
+    assert {found.prediction for found in branchify.predict(folder.parent / "run", data)} <= {
         "red",
         "green",
         "blue",
