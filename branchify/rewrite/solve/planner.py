@@ -57,6 +57,15 @@ class Planner:
             return None
 
     def default(self) -> Scheme:
+        """A backbone's outputs keep their width in every branch, which only another split may afford."""
+        usual = self._usual()
+        if not self._first.gives_features or self._options.split is not None or self.try_to_decide(usual):
+            return usual
+        earlier = [stage.name for stage in self._first.stages[1:] if stage.shared][::-1]
+        others = (replace(usual, split=name) for name in earlier + block_starts(self._trace, usual.split))
+        return next(filter(self.try_to_decide, others), usual)
+
+    def _usual(self) -> Scheme:
         """The last stage alone is branched where that serves better than two, and the budget allows it."""
         usual, stages = Scheme(self._first.name, self._block), self._branched_stages()
         if self._options.split is not None:
