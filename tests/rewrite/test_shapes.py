@@ -150,7 +150,9 @@ def test_checkpoints_stack_and_average(branched, inputs, tmp_path):
     files = [tmp_path / "first.pt", tmp_path / "second.pt"]
     for model, file in zip((branched, other), files, strict=True):
         torch.save(model.state_dict(), file)
-    stacked, averaged = stacking.stack(branched, files), stacking.average(branched, files)
+    has_one_output = tree_leaves(outputs_of(branched, inputs))[0].shape[1] == 1
+    stacked = stacking.stack(branched, files, task="multilabel" if has_one_output else None)
+    averaged = stacking.average(branched, files)
     for file in files:
         file.unlink()
 
