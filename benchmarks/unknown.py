@@ -23,7 +23,7 @@ from torch.nn.functional import normalize
 import branchify
 from benchmarks import deploy_folds, record
 from branchify.core.answer import Answer
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.engines.capture import capture
 from branchify.engines.onnx_engines import OnnxRuntime
 from branchify.engines.onnx_graph import to_onnx
@@ -60,7 +60,7 @@ def separation_by(run: Path, name: str, data: Path, work: Path) -> list[record.R
     predictor = branchify.calibrate(model, zip(inputs.split(50), labels.split(50), strict=True), risk=0.2)
 
     def answer(photos: list[Path]) -> Answer:
-        return answer_to(predictor, branchify.preprocess(model, photos[:PHOTOS]))
+        return run_batch(predictor, branchify.preprocess(model, photos[:PHOTOS]))
 
     features = normalize(answer(val).features)
     neighbours, gaussian = NearestNeighbors(n_neighbors=1).fit(features), LedoitWolf().fit(features)

@@ -85,7 +85,7 @@ class Answering(nn.Module):
         return None
 
 
-def answer_of(model: nn.Module, x: Tensor, task: Task) -> Answer:
+def forward_answer(model: nn.Module, x: Tensor, task: Task) -> Answer:
     """A bare forward pass, which can be traced. `running.answers` adds all that surrounds one."""
     if isinstance(model, Answering):
         return model.answer(x, task)

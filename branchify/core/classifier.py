@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import format_size
-from branchify.core.answer import answer_of
+from branchify.core.answer import forward_answer
 from branchify.core.running import AS_GIVEN
 from branchify.errors import BranchifyError
 
@@ -79,7 +79,7 @@ def _classifier_paths(copy: nn.Module, image: Tensor, auxiliary: bool) -> set[st
         layer.register_forward_hook(lambda _, __, out, path=path: made_by.update({out.grad_fn: path}))
     with torch.enable_grad():
         images = torch.cat([image, image]).requires_grad_()
-        logits = answer_of(copy, images.clone(), AS_GIVEN).member_logits
+        logits = forward_answer(copy, images.clone(), AS_GIVEN).member_logits
         others = pytree.tree_leaves(copy.train()(images.clone())) if auxiliary else []
     nearest = _nearest(made_by, (each.grad_fn for each in (logits, *others) if isinstance(each, Tensor)))
     return {path for path in nearest if len(rows_of(layers[path])[0]) == logits.shape[2]}

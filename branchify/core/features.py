@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.checks import InputSize
-from branchify.core.answer import Answer, Answering, answer_of
+from branchify.core.answer import Answer, Answering, forward_answer
 from branchify.core.classifier import classifier_layers, weighted_layers
 from branchify.core.task import Task
 from branchify.errors import BranchifyError
@@ -24,7 +24,7 @@ def feature_paths(model: nn.Module, size: InputSize) -> tuple[str, ...]:
 
 def answer_with_features(model: nn.Module, x: Tensor, task: Task, paths: Sequence[str]) -> Answer:
     with features_read_by(model, paths) as read:
-        answer = answer_of(model, x, task)
+        answer = forward_answer(model, x, task)
     return answer._replace(features=read(x.shape[0])) if paths else answer
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torch import nn
 
 from branchify.core.batches import Batches, read_batches
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.errors import BranchifyError
 
 
@@ -34,7 +34,7 @@ def refresh_norms(model: nn.Module, data: Batches, frozen: Collection[nn.Module]
             seen += len(inputs)
             for norm in norms:
                 norm.training, norm.momentum = True, len(inputs) / seen
-            answer_to(model, inputs)
+            run_batch(model, inputs)
         if not seen:
             raise BranchifyError("The data to refresh the norms on is empty. Give batches of two or more.")
     except BaseException:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.introspect import first_weight, private_copy
-from branchify.core.answer import Answer, answer_of
+from branchify.core.answer import Answer, forward_answer
 from branchify.core.batches import Batch, Batches, first_and_all
 from branchify.core.task import Task
 from branchify.errors import BranchifyError, summarise
@@ -21,7 +21,7 @@ def answers(
     """Each batch with the model's answer, which stays on the model's device. `task_of` gives the task."""
     model = in_eval_mode(model)
     for batch in first_and_all(data)[1]:
-        answer = answer_to(model, batch.inputs, task)
+        answer = run_batch(model, batch.inputs, task)
         if not (is_sound := sound_rows(answer, task)).all():
             where = f"for {batch.names[int((~is_sound).nonzero()[0])]}" if batch.names else "on the data"
             raise BranchifyError(f"{title} gives NaN or infinity {where}. Check its weights and its inputs.")
@@ -29,10 +29,10 @@ def answers(
 
 
 @torch.no_grad()
-def answer_to(model: nn.Module, inputs: Tensor, task: Task = AS_GIVEN) -> Answer:
+def run_batch(model: nn.Module, inputs: Tensor, task: Task = AS_GIVEN) -> Answer:
     """One step of `answers`: for inputs from any device and in any precision, in the model's present mode."""
     with running_on(inputs):
-        return answer_of(model, as_input_of(model, inputs), task)
+        return forward_answer(model, as_input_of(model, inputs), task)
 
 
 def sound_rows(answer: Answer, task: Task) -> Tensor:
@@ -74,7 +74,7 @@ def fastest_layout(model: nn.Module, inputs: Tensor) -> torch.memory_format:
     if inputs.ndim != 4:
         return torch.contiguous_format
     try:
-        answer_to(model, inputs[:2].contiguous(memory_format=torch.channels_last))
+        run_batch(model, inputs[:2].contiguous(memory_format=torch.channels_last))
     except BranchifyError:
         return torch.contiguous_format
     return torch.channels_last

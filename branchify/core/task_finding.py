@@ -14,7 +14,7 @@ from branchify.core.detectors import boxes_are_not_read, is_detector
 from branchify.core.endings import within_zero_and_one
 from branchify.core.info import ModelInfo
 from branchify.core.outputs import main_output, map_outputs, with_batch_axis
-from branchify.core.running import answer_to, as_input_of, in_eval_mode, running_on
+from branchify.core.running import as_input_of, in_eval_mode, run_batch, running_on
 from branchify.core.task import Task, TaskKind
 from branchify.errors import BranchifyError
 
@@ -87,7 +87,7 @@ def _is_squashed(model: nn.Module, inputs: Tensor) -> bool:
         with ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(constant))
-            return answer_to(model, inputs).logits
+            return run_batch(model, inputs).logits
 
     ends = torch.stack([outputs_at(-_SURE_LOGIT), outputs_at(_SURE_LOGIT)])
     low, high = ends.aminmax(dim=0)

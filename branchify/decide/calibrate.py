@@ -15,7 +15,7 @@ from branchify.core.answer import Answer, wrong_kind
 from branchify.core.batches import Batches, class_indices, first_and_all
 from branchify.core.features import feature_paths
 from branchify.core.info import ModelInfo
-from branchify.core.running import answer_to, answers, has_weights
+from branchify.core.running import answers, has_weights, run_batch
 from branchify.core.seen import without_seen
 from branchify.core.task import Task
 from branchify.core.task_finding import task_of
@@ -54,7 +54,7 @@ def fit_predictor(
     source = unwrap(model)
     network, (first, batches) = _network_of(source), first_and_all(data)
     task = task_of(network, first.inputs, assumed="multiclass")
-    example = answer_to(network, first.inputs[:2], task)
+    example = run_batch(network, first.inputs[:2], task)
     require_classifier("calibrate", task, example, None if first.labels is None else first.labels[:2])
     size = tuple(first.inputs.shape[1:])
     info = ModelInfo.of(source).with_changes(task=task, input_size=size if len(size) > 1 else None)

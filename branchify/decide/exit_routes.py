@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from branchify.core.answer import Answer
-from branchify.core.running import answer_to, as_input_of, running_on
+from branchify.core.running import as_input_of, run_batch, running_on
 from branchify.errors import BranchifyError
 from branchify.nn.early_exit import EarlyExit, Size, SmallerImage, StageCall, as_tuple, stages_for
 from branchify.nn.ensemble import Ensemble
@@ -55,7 +55,7 @@ class Routes:
     def _offered(self, stage: SmallerImage, example: Tensor) -> int | None:
         """Its MACs, unless the model takes one size alone, as where it flattens a map."""
         with suppress(BranchifyError, IndexError):
-            answer = answer_to(stage, torch.cat([example, example])).logits
+            answer = run_batch(stage, torch.cat([example, example])).logits
             if len(answer) == 2 and not answer.isnan().any():
                 self._smaller[stage.title] = stage
                 return macs_of([stage], example)[0]
@@ -63,7 +63,7 @@ class Routes:
 
     def outputs(self, inputs: Tensor, whole: Answer) -> Outputs:
         """All that any route would answer. `whole` holds the model's outputs as it gives them."""
-        found = {title: answer_to(stage, inputs).logits for title, stage in self._smaller.items()}
+        found = {title: run_batch(stage, inputs).logits for title, stage in self._smaller.items()}
         found |= {"whole": whole.logits, "members": whole.member_logits.transpose(0, 1)}
         return {name: output.cpu() for name, output in found.items()}
 

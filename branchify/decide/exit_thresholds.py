@@ -13,7 +13,7 @@ from branchify._utils.introspect import private_copy, unwrap
 from branchify.core.answer import Answering, wrong_kind
 from branchify.core.batches import Batch, Batches, class_indices, first_and_all
 from branchify.core.info import ModelInfo
-from branchify.core.running import AS_GIVEN, answer_to, answers
+from branchify.core.running import AS_GIVEN, answers, run_batch
 from branchify.core.seen import SeenImages, digests_of_inputs
 from branchify.core.task_finding import task_of
 from branchify.decide.calibrate import require_classifier
@@ -64,7 +64,7 @@ def without_exits(model: nn.Module, first: Batch) -> EarlyExit:
     if isinstance(network, Stack) and network.kind is None:
         network.settle(task_of(network.members[0], first.inputs, assumed="multiclass"))
     task = task_of(network, first.inputs, assumed="multiclass")
-    example = answer_to(network, first.inputs[:2], task)
+    example = run_batch(network, first.inputs[:2], task)
     require_classifier("early_exit", task, example, None if first.labels is None else first.labels[:2])
     counts_at = batch_sizes_at(network, first.inputs) or ()
     quick = EarlyExit(network, example.logits.shape[1], task.gives_probabilities, counts_at)

@@ -14,7 +14,7 @@ from branchify._utils.checks import check_number
 from branchify._utils.engine_imports import import_onnxruntime
 from branchify._utils.introspect import format_size, private_copy
 from branchify.core.batches import Batch, Batches, first_and_all
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.core.task import TaskKind
 from branchify.core.task_finding import task_of
 from branchify.engines.capture import quietly
@@ -102,7 +102,7 @@ class Quantizer:
     def checked_change(self, quantized: nn.Module) -> Int8Change:
         """More than the allowed drop is a BranchifyError."""
         first, batches = first_and_all(self._held_out)
-        implied = _implied_kind(first.labels, answer_to(self._model, first.inputs).logits)
+        implied = _implied_kind(first.labels, run_batch(self._model, first.inputs).logits)
         task = task_of(self._model, self.for_ranges, assumed=implied)
         change = measure_change(self._model, quantized, batches, task)
         change.require_within(self._max_drop)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from branchify.core.answer import Answer
 from branchify.core.batches import Batch, Batches
-from branchify.core.running import answer_to, answers, sound_rows
+from branchify.core.running import answers, run_batch, sound_rows
 from branchify.core.task import Task
 from branchify.errors import BranchifyError
 from branchify.metrics.evaluation import Evaluation, headline
@@ -64,7 +64,7 @@ def measure_change(model: nn.Module, quantized: nn.Module, data: Batches, task: 
     after: list[Observation] = []
     gap, largest = 0.0, 1e-12
     for batch, answer in answers(model, data, task):
-        exact, rounded = Answer(answer.logits), Answer(answer_to(quantized, batch.inputs, task).logits)
+        exact, rounded = Answer(answer.logits), Answer(run_batch(quantized, batch.inputs, task).logits)
         if not sound_rows(rounded, task).all():
             raise BranchifyError("With INT8 the model gives NaN or infinity. Leave out int8.")
         found, expected = (_as_given(one.logits, task) for one in (rounded, exact))

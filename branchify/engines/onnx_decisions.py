@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, versio
 
 from branchify.core.answer import Decision
 from branchify.core.info import ModelInfo, input_size_of
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.engines.capture import capture, ordinary_modes
 from branchify.engines.checking import TOLERANCES, Reference
 from branchify.engines.onnx_checksum import sealed
@@ -45,7 +45,7 @@ class UndecidedGraph:
         size = input_size_of(predictor)
         with ordinary_modes(torch.device("cpu")):
             images = torch.randn(3, *size, generator=torch.Generator().manual_seed(0))
-            answer = answer_to(self.model, images)
+            answer = run_batch(self.model, images)
             read = [answer.features] if predictor.reads_features and answer.features is not None else []
             deciding = Deciding(predictor), (answer.logits, *read)
             reference, after = Reference(*deciding), to_onnx(capture(*deciding))
@@ -54,7 +54,7 @@ class UndecidedGraph:
         noted = {entry.key: entry.value for entry in whole.metadata_props if entry.key != INFO_KEY}
         helper.set_model_props(whole, noted | metadata_of(ModelInfo.of(predictor), size))
         content = whole.SerializeToString()
-        written = answer_to(open_onnx(self._path, content), images).logits
+        written = run_batch(open_onnx(self._path, content), images).logits
         if (written - answer.logits).abs().max() > 1e-3 * answer.logits.abs().max():
             raise BranchifyError(f"With the decisions, {self._path} gives other logits. Export it again.")
         return sealed(content)

@@ -12,7 +12,7 @@ from branchify._utils.checks import InputSize
 from branchify._utils.introspect import first_weight, private_copy
 from branchify.core.norms import refresh_norms
 from branchify.core.outputs import main_output
-from branchify.core.running import answer_to, fastest_layout
+from branchify.core.running import fastest_layout, run_batch
 from branchify.core.task import CLASS_AXIS
 from branchify.core.task_finding import task_of
 from branchify.nn.ensemble import Ensemble
@@ -51,7 +51,7 @@ def training_step(model: nn.Module, images: Tensor) -> Workload:
     layout = fastest_layout(model.eval(), images)
     model, images = model.to(memory_format=layout), images.float().contiguous(memory_format=layout)
     task = task_of(model, images, assumed="multiclass")
-    outputs = answer_to(model, images).logits
+    outputs = run_batch(model, images).logits
     target = outputs.argmax(CLASS_AXIS) if task.kind == "multiclass" else torch.zeros_like(outputs)
     # At rate 0 the work is the same, and every turn meets the same weights.
     optimizer = torch.optim.SGD(model.train().parameters(), lr=0, momentum=0.9)

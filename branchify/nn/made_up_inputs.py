@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from branchify._utils.introspect import private_copy
 from branchify.core.info import input_size_of
-from branchify.core.running import answer_to, in_eval_mode
+from branchify.core.running import in_eval_mode, run_batch
 from branchify.errors import BranchifyError
 
 _LONGEST_SIDE_TRIED = 320
@@ -18,7 +18,7 @@ def made_up_inputs(model: nn.Module) -> Tensor:
     model = in_eval_mode(model)
     for size in _likely_input_sizes(model):
         with suppress(Exception):  # a guess, on which the user's code may raise anything
-            answer_to(model, inputs := torch.zeros(2, *size))
+            run_batch(model, inputs := torch.zeros(2, *size))
             return inputs
     raise BranchifyError(
         "The model records no task or input size, so it cannot be run to see whether it ends in a softmax. "

@@ -16,7 +16,7 @@ from torch import nn
 from branchify._utils.introspect import private_copy, tensors_of, unwrap
 from branchify.core.answer import without_thresholds, wrong_kind
 from branchify.core.info import ModelInfo
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.errors import BranchifyError
 from branchify.nn.stack import Stack
 from branchify.stacking.agreement import agreed_info, filled, without_history
@@ -80,7 +80,7 @@ class Checkpoints:
     def wake_lazy_layers(self, inputs: torch.Tensor) -> None:
         """They become ordinary layers, which can be saved, only when they first run."""
         if _has_lazy_layers(self.model):
-            answer_to(self.model.eval(), inputs[:2])
+            run_batch(self.model.eval(), inputs[:2])
 
     def load(self, path: Path) -> nn.Module:
         """A copy of the model with the file's weights, and what is known about them."""

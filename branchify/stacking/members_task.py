@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from branchify.core.info import ModelInfo
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.core.task import Task, TaskKind
 from branchify.core.task_finding import recorded_task, task_of
 from branchify.errors import BranchifyError
@@ -35,7 +35,7 @@ def members_task(
         member = info.with_changes(task=checkpoints.info_of(file).task).attach_to(checkpoints.load(file))
         if len(examples) > 1:
             inputs = made_up_inputs(member) if inputs is None else inputs
-            shapes[answer_to(member, inputs[:2]).logits.shape] = str(file)
+            shapes[run_batch(member, inputs[:2]).logits.shape] = str(file)
         if recorded_task(member):
             task = task_of(member, torch.empty(0), stated)
         elif stated == "regression":

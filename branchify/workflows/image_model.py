@@ -14,7 +14,7 @@ from branchify.core.answer import Answer
 from branchify.core.batches import Batch
 from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
-from branchify.core.running import answer_to, fastest_layout, in_eval_mode
+from branchify.core.running import fastest_layout, in_eval_mode, run_batch
 from branchify.core.task import Task, TaskKind
 from branchify.core.task_finding import require_predictions, task_of
 from branchify.data.images import Images
@@ -68,7 +68,7 @@ class ImageModel:
         prepared = required_preprocessing(network, title, preprocessing)
         noise = _noise(prepared)
         try:
-            answer_to(network, noise)
+            run_batch(network, noise)
         except BranchifyError as error:
             if error.__cause__ is None:
                 raise
@@ -95,7 +95,7 @@ class ImageModel:
     @cached_property
     def example(self) -> Answer:
         """For noise, to show the shapes and fields of its answers."""
-        return answer_to(self.network, _noise(self.preprocessing), self.task)
+        return run_batch(self.network, _noise(self.preprocessing), self.task)
 
     @property
     def outputs(self) -> int:

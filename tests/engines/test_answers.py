@@ -10,7 +10,7 @@ import branchify
 from branchify import BranchifyError
 from branchify.core.answer import Decision
 from branchify.core.info import ModelInfo
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.core.task import Task
 from branchify.core.task_finding import task_of
 from branchify.decide.exit_thresholds import fit_exits
@@ -27,7 +27,7 @@ def branched(source=None):
 
 def calibrated(model):
     inputs = 5 * torch.randn(100, *SIZE)
-    outputs = answer_to(model, inputs).logits
+    outputs = run_batch(model, inputs).logits
     labels = outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0.5).long()
     return branchify.calibrate(model, [(inputs, labels)], risk=None)
 
@@ -56,13 +56,13 @@ MODELS = {
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_task_logits_members_and_decisions_are_the_models(kind, in_a_file, tmp_path):
     model, inputs = MODELS[kind](), torch.randn(5, *SIZE)
-    expected = answer_to(model, inputs, task := task_of(model, inputs))
+    expected = run_batch(model, inputs, task := task_of(model, inputs))
     if in_a_file:
         branchify.export(model, tmp_path / "m.onnx", members=expected.members is not None, input_size=SIZE)
     fast = open_onnx(tmp_path / "m.onnx") if in_a_file else branchify.optimize(model, inputs, engine="torch")
     assert task_of(fast, inputs) == task
     assert ModelInfo.of(fast).calibration == ModelInfo.of(model).calibration
-    found = answer_to(fast, inputs, task)._replace(features=expected.features)  # which only some give
+    found = run_batch(fast, inputs, task)._replace(features=expected.features)  # which only some give
     assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert_close(fast(inputs), model(inputs), atol=1e-4, rtol=1e-4)
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from branchify import metrics
 from branchify.core.answer import Answer
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.data.sources import Sources
 from branchify.data.streaming import ImageReader
 from branchify.errors import BranchifyError
@@ -37,7 +37,7 @@ class NoveltyTest:
             if error := next((image.error for image in batch if image.error), None):
                 raise BranchifyError(error)
             inputs = self.model.inputs(torch.stack([i.pixels for i in batch if i.pixels is not None]))
-            answer = answer_to(self.model.network, inputs, self.model.task)
+            answer = run_batch(self.model.network, inputs, self.model.task)
             novelties.append(self._novelty(answer))
             decisions += [(answer.decision.accept, ~answer.decision.known)] if answer.decision else []
         known, novel = torch.cat(self._known), torch.cat(novelties)

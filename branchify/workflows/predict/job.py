@@ -10,7 +10,7 @@ from torch import nn
 
 from branchify._utils.checks import MAX_BATCH, MAX_CLASSES, check_count
 from branchify.core.answer import Answer
-from branchify.core.running import answer_to, sound_rows
+from branchify.core.running import run_batch, sound_rows
 from branchify.core.task import TaskKind
 from branchify.data.sources import Input, NamedImage, Sources, no_images
 from branchify.data.streaming import Decoded, ImageReader
@@ -87,7 +87,7 @@ class PredictionJob:
 
     def _predict(self, images: list[Decoded]) -> Iterator[Prediction]:
         model, pixels = self.model, torch.stack([each.pixels for each in images if each.pixels is not None])
-        answer = answer_to(model.network, model.inputs(pixels), model.task)
+        answer = run_batch(model.network, model.inputs(pixels), model.task)
         if not all(are_sound := sound_rows(answer, model.task).tolist()):
             answer = _without_nan(answer)
         fields = self.interpret(answer, [image.size for image in images])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from branchify._utils.checks import InputSize
 from branchify.core.classifier import Weighted, classifier_layers, resize_outputs, rows_of
 from branchify.core.info import ModelInfo, forget_classes
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.core.task import Task
 from branchify.data.folders import name_key
 from branchify.data.labelled import LabelledData
@@ -72,7 +72,7 @@ def fit_to_labels(
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(lambda own, x: calls[own].append(x[0])))
         for images, target in batches:
-            answer_to(model.eval(), images)
+            run_batch(model.eval(), images)
             targets.append(target)
             for layer in layers:  # branches may share one, which then learns from their mean
                 features[layer].append(torch.stack(calls.pop(layer)).mean(0))

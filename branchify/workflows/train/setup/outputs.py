@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import format_size, private_copy
-from branchify.core.running import answer_to, in_eval_mode
+from branchify.core.running import in_eval_mode, run_batch
 from branchify.core.task import Task
 from branchify.core.task_finding import shown_task, task_of
 from branchify.data.labelled import LabelledData
@@ -73,7 +73,7 @@ def task_in_train_mode(model: nn.Module, task: Task, size: InputSize) -> Task:
 
 def _shape_in_its_mode(model: nn.Module, size: InputSize, name: str) -> tuple[int, ...]:
     try:
-        return tuple(answer_to(model, _noise(size)).logits.shape[1:])
+        return tuple(run_batch(model, _noise(size)).logits.shape[1:])
     except BranchifyError as error:
         cause = error.__cause__ or error
         raise BranchifyError(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from branchify._utils.checks import InputSize
 from branchify._utils.introspect import private_copy
 from branchify.core.classifier import Weighted, classifier_layers, rows_of
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ def can_hold_scale(model: nn.Module, size: InputSize) -> bool:
     """Whether the outputs follow the classifiers' biases, with no activation in between."""
     probe, blank = private_copy(model).float().eval(), torch.zeros(2, *size)
     biases = [layer.bias for layer in classifier_layers(probe, size)]
-    before = answer_to(probe, blank).logits
+    before = run_batch(probe, blank).logits
     for shift, total in ((100, 100), (-200, -100)):
         for bias in biases:
             if bias is not None:
                 bias.data += shift
-        if not torch.allclose(answer_to(probe, blank).logits, before + total, rtol=1e-3, atol=0.1):
+        if not torch.allclose(run_batch(probe, blank).logits, before + total, rtol=1e-3, atol=0.1):
             return False
     return True

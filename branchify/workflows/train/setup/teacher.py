@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from branchify._utils.introspect import private_copy, unwrap
 from branchify.core.info import ModelInfo
 from branchify.core.preprocessing import Preprocessing
-from branchify.core.running import answer_to
+from branchify.core.running import run_batch
 from branchify.core.task import Task
 from branchify.data.folders import name_key
 from branchify.data.labelled import LabelledData
@@ -52,4 +52,4 @@ class Teacher:
             pixels = 255 * (inputs - black) / (white - black)
             resized = F.interpolate(pixels, self.own.input_size[1:], mode="bilinear", antialias=True)
             inputs = self.own.normalise(resized)
-        return answer_to(self.model, inputs.contiguous(), self.task).logits
+        return run_batch(self.model, inputs.contiguous(), self.task).logits
