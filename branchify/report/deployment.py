@@ -8,7 +8,7 @@ from branchify.metrics.wording import TITLES, number, percent
 from branchify.report import tables
 from branchify.report.charts import Axis, Chart, Series
 from branchify.report.page import rendered
-from branchify.report.summary import promises
+from branchify.report.summary import promises, why_nothing_is_accepted
 from branchify.report.tables import Document
 
 _IN_PERCENT = ("accuracy", "agreement")
@@ -33,6 +33,7 @@ def page_of(document: Document) -> bytes:
     return rendered(
         "deployment.html",
         document=document,
+        advice=why_nothing_is_accepted(calibration) if calibration else "",
         headlines=list(_headlines(document)),
         charts=[
             _against_time(document),
@@ -105,7 +106,7 @@ def _promises(document: Document) -> Iterator[str]:
 
 def _exits(fitted: Document | None) -> str:
     shares = zip(fitted["stages"], fitted["exits"], strict=True) if fitted else ()
-    return ", ".join(f"{share:.0%} of the images leave after {stage}" for stage, share in shares)
+    return ", ".join(f"{share:.0%} leave after {stage}" for stage, share in shares)
 
 
 def _headlines(document: Document) -> Iterator[tuple[str, str, str]]:

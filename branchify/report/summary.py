@@ -27,8 +27,19 @@ def promises_in_words(calibration: tables.Document) -> str:
     return "\n".join([*promises(calibration), "", str(tables.accepted_by_risk(calibration))])
 
 
+def why_nothing_is_accepted(calibration: tables.Document) -> str:
+    if calibration["accepted"] or not calibration["risk"]:
+        return ""
+    provable = (row for row in calibration["accepted_by_risk"] if row["risk"] > calibration["risk"])
+    row = next((row for row in provable if row["accepted"]), None)
+    instead = f" A risk of {100 * row['risk']:g}% would accept {row['accepted']:.0%}." if row else ""
+    return f"It accepts no image, since these do not prove a risk of {100 * calibration['risk']:g}%.{instead}"
+
+
 def promises(calibration: tables.Document) -> Iterator[str]:
-    if risk := calibration["risk"]:
+    if refusal := why_nothing_is_accepted(calibration):
+        yield refusal
+    elif risk := calibration["risk"]:
         yield (
             f"It accepts {calibration['accepted']:.0%} of its calibration images. With 95% confidence, "
             f"at most {100 * risk:g}% of what it accepts is wrong."

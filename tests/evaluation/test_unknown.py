@@ -18,6 +18,7 @@ from branchify.core.task import Task
 from branchify.decide.acceptance import Evidence
 from branchify.engines.onnx_files import open_onnx
 from branchify.nn.known_features import KnownFeatures
+from branchify.report.summary import promises_in_words
 from tests.support import SMALL
 
 CLASSES, WIDTH = 4, 24
@@ -97,6 +98,7 @@ def test_a_risk_out_of_reach_names_one_that_is_within_it():
     rows = ModelInfo.of(predictor).calibration["accepted_by_risk"]
     first = next(row for row in rows if row["accepted"])
     assert f"risk={first['risk']}," in str(caught[0].message)
+    assert f"of {first['risk']:.0%} would accept" in promises_in_words(ModelInfo.of(predictor).calibration)
     for row in rows[rows.index(first) :]:
         accepted = calibrate(classifier(), data, risk=row["risk"])(data[0][0]).accept
         assert accepted.double().mean().item() == pytest.approx(row["accepted"])

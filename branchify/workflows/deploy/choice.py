@@ -6,7 +6,7 @@ from typing import Any
 
 from branchify.engines.int8_change import score_drop
 from branchify.errors import BranchifyError
-from branchify.metrics.wording import in_a_sentence, number
+from branchify.metrics.wording import in_a_sentence
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,15 @@ def choose(candidates: Sequence[Candidate], max_drop: float, budget: float | Non
             f"It has the best {title} of the {len(affordable)} that take at most {budget:g}x the time of "
             f"{candidates[0].name}."
         )
-    best = min(candidates, key=lambda each: (_loss(each), each.time))
+    best = min(candidates, key=_loss)
     near = [each for each in candidates if round(_drop(best, each), 9) <= max_drop]
     chosen = min(near, key=lambda each: (each.time, _loss(each), each.scores.get("nll", 0)))
     allowed = f"{100 * max_drop:g}{'%' if best.main_score == 'rmse' else ' points'}"
+    hint = " With a budget of 1, nothing slower than the first model is chosen." * (chosen.time > 1)
     among = "No other is" if len(near) == 1 else f"It is the fastest of the {len(near)} that are"
     return (
         chosen,
-        f"{among} within {allowed} of the best {title}, which is {number(best.score)} ({best.name}).",
+        f"{among} within {allowed} of the best {title} ({best.name}).{hint}",
     )
 
 
