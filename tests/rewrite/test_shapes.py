@@ -115,7 +115,7 @@ def test_a_fit_comes_closer_to_the_source_than_inherited_weights(target, source,
     options = {"input_size": target.input_size, "split": branched.plan.split, "seed": 0}
     fitted = branchify.transform(source, init="fit", data=data, **options)
     inherited = branchify.transform(source, init="inherit", **options)
-    theirs, *ours = (tree_leaves(outputs_of(model, data[-4:])) for model in (source, fitted, inherited))
+    theirs, *ours = (tree_leaves(outputs_of(model, data)) for model in (source, fitted, inherited))
     for expected, close, far in zip(theirs, *ours, strict=True):
         assert (close - expected).norm() < (far - expected).norm()
 
