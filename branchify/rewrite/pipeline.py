@@ -61,10 +61,12 @@ def rewrite(
         with seeded:
             if search:
                 ensemble = search.fitted(scheme)
+            elif options.init == "inherit":
+                # Given an importance, it rescales no layer, so the copy is exact in train mode too.
+                is_copy = options.is_source and planner.gives_features
+                ensemble = assembler.assemble(scheme, assembler.inherit(scheme, {} if is_copy else None))
             else:
-                ensemble = assembler.assemble(
-                    scheme, assembler.inherit(scheme) if options.init == "inherit" else None
-                )
+                ensemble = assembler.assemble(scheme)
             assembler.finish(ensemble)
     ensemble.plan = replace(ensemble.plan, deviations=(*ensemble.plan.deviations, *notes))
     return ensemble
