@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,7 +81,8 @@ def outputs_on(data: Batches, quick: EarlyExit, routes: Routes) -> Iterator[Seen
 
 def fit_to_outputs(quick: EarlyExit, routes: Routes, seen: Iterable[Seen], max_drop: float) -> EarlyExit:
     outputs, labels, digests = _gathered(quick, seen)
-    return _fit(quick, routes.macs, lambda route: routes.answers(route, outputs), labels, digests, max_drop)
+    answers_of, spent = partial(routes.answers, outputs=outputs), ModelInfo.of(quick).chosen_by
+    return _fit(quick, routes.macs, answers_of, labels, digests, max_drop, spent)
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ def fit_known_features(features: Tensor, energy: Tensor) -> KnownFeatures:
     ]
     known, (mean, spread) = KnownFeatures(features[:most]), mean_and_spread(energy)
     known.scale = spread / mean_and_spread(torch.cat(distances))[1] / _WEIGHT_OF_ENERGY
-    known.least_energy = mean - 2 * spread
+    known.least_energy = mean  # some networks are surest of what they have never seen
     return known
 
 

@@ -45,7 +45,10 @@ def promises(calibration: tables.Document) -> Iterator[str]:
             f"at most {100 * risk:g}% of what it accepts is wrong."
         )
     if share := calibration["turn_away"]:
-        yield f"It turns away images of other things as unknown, and with them {share:.1%} of known ones."
+        yield (
+            f"It turns away the most unusual images as unknown, which costs {share:.1%} of known ones. "
+            "To see how well that tells other things apart, give evaluate some as novel images."
+        )
     else:
         yield "It turns no image away as unknown. That takes more images, and a share to turn away."
     if coverage := calibration["coverage"]:

@@ -1,5 +1,7 @@
 """What `early_exit` takes, and what its result answers."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from torch import nn
@@ -135,6 +137,13 @@ def test_one_logit_under_a_sigmoid_from_a_model_that_keeps_its_batch_size(kind):
     sureness = first.logit().abs() if kind == "ensemble" else first.abs()
     quick.smaller, quick.order, quick.thresholds = None, (1, 0), (sureness.quantile(0.5).item(),)
     torch.testing.assert_close(quick(images), first.where(sureness >= quick.thresholds[0], model(images)))
+
+
+def test_inputs_that_chose_the_model_confirm_no_bound():
+    model, data = model_of("plain"), [draw(300)]
+    assert early_exit(model, data, max_drop=0.05).fitted["is_bound"]
+    ModelInfo(chosen_by=SeenImages.of(digests_of_inputs(data[0][0]))).attach_to(model := deepcopy(model))
+    assert not early_exit(model, data, max_drop=0.05).fitted["is_bound"]
 
 
 def test_it_is_calibrated_only_on_inputs_that_did_not_choose_its_exits():

@@ -16,6 +16,7 @@ from branchify.core.features import answer_with_features, feature_paths
 from branchify.core.info import ModelInfo
 from branchify.core.task import Task
 from branchify.decide.acceptance import Evidence
+from branchify.decide.unknown import fit_known_features
 from branchify.engines.onnx_files import open_onnx
 from branchify.nn.known_features import KnownFeatures
 from branchify.report.summary import promises_in_words
@@ -62,6 +63,13 @@ def test_the_stated_share_is_turned_away_and_the_risk_holds_for_the_rest(share):
         risks.append(chance_of_error[decision.accept].mean().item())
     assert np.mean(turned_away) == pytest.approx(share, abs=0.012)
     assert sum(risk > 0.1 for risk in risks) <= binom.ppf(0.99, draws, 0.05)
+
+
+def test_being_very_sure_does_not_lower_the_novelty():
+    features = draw(100)[0]
+    known = fit_known_features(features, energy := torch.randn(100))
+    usual, very_sure = (known(features, energy.mean() - gap) for gap in (0, 10))
+    torch.testing.assert_close(very_sure, usual)
 
 
 def test_the_risk_is_proved_for_the_known_inputs_and_not_for_all():

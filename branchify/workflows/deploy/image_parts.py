@@ -62,7 +62,7 @@ def divide(
 
     tests: list[Sample] = []
     if "test" in dataset.splits and split_named(held_out[0].split) != "test":
-        tests = apart_from(pool, unseen_by(infos, dataset, "test"))
+        tests = independent(apart_from(pool, unseen_by(infos, dataset, "test")))
         left_out += len(dataset.splits["test"]) - len(tests)
     others = FEWEST if len(tests) >= FEWEST else 2 * FEWEST
     if len(pool) < others + (to_calibrate or 0):
