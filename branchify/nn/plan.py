@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+
 from branchify._utils.pickling import stored
+from branchify.metrics.intervals import share_interval
 
 _STARTS = {
     "fresh": "drawn anew, and predict nothing until they are trained",
@@ -84,7 +87,11 @@ class FitReport:
     is_generated: bool = False  # whether the inputs were drawn, for want of data
 
     def summary(self) -> str:
-        agrees = "" if self.agreement is None else f"agrees on {self.agreement:.1%} of predictions and "
+        agrees = ""
+        if self.agreement is not None:
+            count = self.held_out_inputs
+            low, high = share_interval(torch.arange(count) < round(self.agreement * count))
+            agrees = f"agrees on {self.agreement:.1%} of predictions (likely {low:.0%} to {high:.0%}) and "
         kind = "generated inputs" if self.is_generated else "inputs"
         return (
             f"fitted on {self.fitted_inputs:,} {kind}; on {self.held_out_inputs:,} others it {agrees}"
@@ -145,7 +152,7 @@ class Plan:
             f"{self.ensemble.macs / self.source.macs:.3f}x MACs at input size {self.input_size}",
             self.describe_start(),
         ]
-        for stage in self.stages:
+        for stage in (stage for stage in self.stages if stage.layers):
             lines.append(f"{stage.name}: widths {describe_widths(stage.layers)} in the source")
             for name, part in self.parts_of(stage).items():
                 layers = part.layers_in(stage)

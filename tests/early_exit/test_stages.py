@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import branchify
 from branchify import BranchifyError, early_exit
 from branchify.core.info import ModelInfo, input_size_of
+from branchify.core.seen import SeenImages, digests_of_inputs
 from branchify.decide.exit_thresholds import describe_exits, fit_exits
 from tests.early_exit.support import (
     ROUTES,

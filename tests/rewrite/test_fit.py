@@ -329,7 +329,7 @@ def test_inputs_that_are_all_alike_give_finite_weights(source):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ([], "at least 8 inputs, and data gave 0"),
+        ([], "at least 8 different inputs, and data gave 0"),
         (iter([]), "A generator is empty once it has been read"),
         (IMAGES[:5], "data gave 5"),
         ([IMAGES, IMAGES[:4].log()], "Batch 1 holds NaN"),

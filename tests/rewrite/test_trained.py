@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import timm
@@ -192,3 +193,9 @@ def test_the_error_of_a_stored_state_dict_names_the_step_that_loads_it(source, s
     again.load_state_dict(shared.state_dict())
     with pytest.raises(RuntimeError, match="share 4, and the weights have one for each"):
         again.load_state_dict(shared.state_dict() | {"branches.1.4.weight": torch.zeros(250, WIDTH)})
+
+
+def test_copies_of_an_input_count_once_and_the_report_shows_its_doubt(source):
+    report = branchify.transform(source, data=[IMAGES[:64]] * 5, split="1.1.conv2").plan.fit
+    assert (report.fitted_inputs, report.held_out_inputs) == (48, 16)
+    assert "(likely 79% to 100%)" in replace(report, agreement=1.0).summary()  # 0.025 ** (1 / 16)

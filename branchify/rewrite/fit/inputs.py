@@ -13,6 +13,7 @@ from branchify._utils.checks import InputSize
 from branchify._utils.dry_run import RunFailed, dry_run
 from branchify._utils.introspect import first_weight, spatial_rank
 from branchify.core.batches import Batches, read_batches
+from branchify.core.seen import digests_of_inputs
 from branchify.errors import BranchifyError
 from branchify.loop import progress_bar
 from branchify.rewrite.trace.supported import require_cnn
@@ -45,12 +46,12 @@ class Inputs:
         self.dtype = first_weight(source).dtype
         self.least_axes = len(input_size) + 1 if input_size else spatial_rank(source) + 2
         checked = (self._checked(batch.inputs, number) for number, batch in enumerate(read_batches(data)))
-        self._stream = islice((one.clone() for batch in checked for one in batch), MOST_INPUTS)
+        self._stream = _without_copies(islice((one for batch in checked for one in batch), MOST_INPUTS))
         self._first = list(islice(self._stream, LEAST_INPUTS))
         if len(self._first) < LEAST_INPUTS:
             used_up = " A generator is empty once it has been read." if isinstance(data, Iterator) else ""
             raise BranchifyError(
-                f"A fit needs at least {LEAST_INPUTS} inputs, and data gave {len(self._first)}."
+                f"A fit needs at least {LEAST_INPUTS} different inputs, and data gave {len(self._first)}."
                 f"{used_up} Give it about 1,000, or leave data out."
             )
         self.example, dataset = self._first[0], getattr(data, "dataset", None)
@@ -94,6 +95,15 @@ class Inputs:
                 f"Batch {number} of data holds NaN or infinity as {self.dtype}. Remove those inputs."
             )
         return inputs
+
+
+def _without_copies(inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    """A held-out copy of a fitted input would make an early split look safe."""
+    seen: set[int] = set()
+    for one in inputs:
+        if (digest := digests_of_inputs(one[None])[0]) not in seen:
+            seen.add(digest)
+            yield one.clone()
 
 
 def wrong_shape(shape: torch.Size, failure: str) -> BranchifyError:
