@@ -159,13 +159,21 @@ def train(
 
 def _in_words(result: "TrainingResult", document: dict[str, Any], out: Path) -> str:
     from branchify.report import tables
+    from branchify.workflows.train.messages import title_of
     from branchify.workflows.train.run_folder import RunFolder
 
     run, promise = RunFolder(out), document["calibration"]
-    scores = tables.scores({title: document[title] for title in ("ensemble", "plain") if title in document})
+    own_title = "ensemble" if "plain" in document else title_of(result.model)
+    titles = {"ensemble": own_title, "plain": "plain"}
+    scores = tables.scores({title: document[key] for key, title in titles.items() if key in document})
     lines = [str(scores), "", *filter(None, [result.verdict]), f"Saved {run.model_file}"]
     if result.best_epoch is not None:
-        lines.append(f"Saved {run.best_file}: epoch {result.best_epoch}, the best on validation")
+        best = f"epoch {result.best_epoch}" if result.best_epoch else "the start"
+        lines.append(f"Saved {run.best_file}: {best}, the best on validation")
+        if result.fell_behind:
+            lines.append(
+                f"The last epoch was worse than the start, so the result is {best}. Try a lower --lr."
+            )
     if promise is None:
         lines.append(f"Not calibrated. {with_flags(result.why_not_calibrated or '')}")
     else:

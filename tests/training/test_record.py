@@ -10,6 +10,7 @@ import branchify
 from branchify import BranchifyError
 from branchify.core.info import ModelInfo
 from branchify.data.digests import digest_of
+from branchify.workflows.train.setup import networks
 from tests.training.support import COLOURS, make_folder, tiny_net, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:No input will be accepted")
@@ -52,7 +53,7 @@ def test_what_the_start_or_the_teacher_has_seen_is_left_out_and_carried_on(role,
     assert result.evaluation.left_out == 2
     assert set(result.evaluation.names) == {f"val/{name}/{index}.png" for name in COLOURS for index in (0, 1)}
     info = ModelInfo.of(result.model)
-    assert (len(info.learned_from), len(info.chosen_by)) == (48 + 12, 21)
+    assert (len(info.learned_from), len(info.chosen_by)) == (48 + 12 * (role == "teacher"), 21)
 
 
 def test_with_nothing_new_to_validate_on_the_test_split_scores_or_the_run_is_refused(first, data, tmp_path):
@@ -75,16 +76,39 @@ def test_weights_without_a_record_get_no_promise_until_the_user_says_that_the_da
     options = {"checkpoint": tmp_path / "old.pt", "epochs": 0, "n": 1}
     doubted = train(unsplit, tmp_path / "doubted", **options)
     assert doubted.evaluation.split != "val" and "unseen=True" in doubted.why_not_calibrated
-    with pytest.raises(BranchifyError):
+    with pytest.raises(BranchifyError, match="split='all'"):
         branchify.evaluate(tmp_path / "doubted", unsplit)
     assert train(unsplit, tmp_path / "new", unseen=True, **options).predictor is not None
-    again = train(unsplit, tmp_path / "again", tmp_path / "new", epochs=0)
+    assert len(branchify.evaluate(tmp_path / "doubted", unsplit, split="all").names) == 600
+    again = train(unsplit, tmp_path / "again", tmp_path / "new", epochs=0, unseen=True)
     assert again.predictor is not None and len(again.evaluation.names) == 60
     assert not ModelInfo.of(again.model).records_all_it_learned
 
     branchify.save(tiny_net(), tmp_path / "again/model.safetensors")
     with pytest.raises(BranchifyError, match="calibrated for another model"):
         branchify.load(tmp_path / "again")
+
+
+def test_a_step_on_the_other_images_does_not_clear_the_tenth(unsplit, tmp_path):
+    options = {"pretrained": True, "epochs": 1, "batch_size": 540, "lr": 1e-9, "n": 1}
+    stepped = train(unsplit, tmp_path / "run", tiny_net(), **options)
+    assert stepped.predictor is None
+    with pytest.raises(BranchifyError, match="trained on"):
+        branchify.evaluate(tmp_path / "run", unsplit)
+    train(unsplit, tmp_path / "new", tiny_net(), unseen=True, **options)
+    assert len(branchify.evaluate(tmp_path / "new", unsplit).names) == 60
+    assert train(unsplit, tmp_path / "again", tmp_path / "new", epochs=0).predictor is not None
+
+
+@pytest.mark.parametrize(("classes", "n", "learned"), [(3, 1, 0), (3, 2, 128), (10, 1, 200), (10, 2, 200)])
+def test_without_a_step_only_what_a_layer_was_fitted_on_is_learned(
+    classes, n, learned, unsplit, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(networks, "_FITTED_IMAGES", 128)
+    monkeypatch.setattr(networks, "_PROBED_IMAGES", 200)
+    result = train(unsplit, tmp_path, tiny_net(classes), pretrained=True, unseen=True, epochs=0, n=n)
+    info = ModelInfo.of(result.model)
+    assert (len(info.learned_from), info.learned_more) == (learned, True)
 
 
 def test_a_librarys_weights_with_a_new_last_layer_ask_nothing(unsplit, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ import branchify
 from branchify import BranchifyError, Evaluation, TrainingResult
 from branchify.data import images
 from branchify.loop import TrainingLoop
-from branchify.workflows.train.recipe import PRESETS, fitted_to_run
+from branchify.workflows.train.recipe import PRESETS, fitted_to_run, with_frozen_norms
 from tests.support import Apply, same_weights
 from tests.training.support import FACTORY, make_folder, on_a_cpu, tiny_net, train
 
@@ -185,6 +185,31 @@ def test_a_short_run_with_default_settings_learns_an_easy_folder(data, tmp_path,
 def test_the_default_recipe_suits_the_run_and_keeps_what_was_given(images, changes, expected):
     recipe = fitted_to_run(PRESETS["cifar"], changes, images, processes=1)
     assert (recipe.batch_size, recipe.lr, recipe.warmup) == expected
+
+
+@pytest.mark.parametrize(
+    ("epochs", "changes", "rate"),
+    [(4, {}, 4e-5), (100, {}, 1e-4), (101, {}, None), (4, {"lr": 1e-4}, 1e-4), (4, {"lr": 2e-4}, None)],
+)
+def test_norms_are_frozen_only_for_few_steps_at_a_low_rate(epochs, changes, rate):
+    recipe = with_frozen_norms(PRESETS["finetune"].with_changes({"epochs": epochs}), changes, images=50)
+    assert (recipe and recipe.lr) == rate
+
+
+@pytest.mark.parametrize(
+    ("classes", "options", "is_frozen"), [(10, {}, True), (3, {}, False), (10, {"recipe": "finetune"}, False)]
+)
+def test_a_short_fine_tune_keeps_the_statistics_of_a_start_that_answers_well(
+    classes, options, is_frozen, data, tmp_path
+):
+    source = tiny_net(classes)  # with other classes, it gets a last layer that is fitted
+    stage = branchify.train(
+        source, data, tmp_path, pretrained=True, epochs=2, n=1, **options
+    ).model.trunk.stage1
+    assert not torch.equal(stage[0].weight, source.stage1[0].weight)
+    assert torch.equal(stage[1].running_mean, source.stage1[1].running_mean) == is_frozen
+    assert json.loads((tmp_path / "run.json").read_text())["lr"] == (4.9e-5 if is_frozen else 1e-3)
+    branchify.train(source, data, tmp_path, pretrained=True, epochs=2, n=1, resume=True, **options)
 
 
 def test_the_starts_score_comes_first_and_names_stay_text(tmp_path, capsys):

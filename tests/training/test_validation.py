@@ -10,7 +10,7 @@ from branchify import Evaluation
 from branchify.core.info import ModelInfo
 from branchify.workflows.train.run_folder import RunFolder
 from tests.support import same_weights
-from tests.training.support import make_folder, on_a_cpu, train
+from tests.training.support import make_folder, on_a_cpu, tiny_net, train
 
 
 @pytest.fixture
@@ -22,10 +22,8 @@ def scripted(monkeypatch):
         weights.append({name: tensor.cpu().clone() for name, tensor in model.state_dict().items()})
         write(folder, model, state)
 
-    def script(*scores):
-        rows = iter(
-            {"accuracy": accuracy, "nll": nll} for accuracy, nll in [(0, 9), *scores]
-        )  # the start's first
+    def script(*scores, start=(0, 9)):
+        rows = iter({"accuracy": accuracy, "nll": nll} for accuracy, nll in [start, *scores])
         monkeypatch.setattr(Evaluation, "scores", lambda _: next(rows))
         monkeypatch.setattr(RunFolder, "write_checkpoint", keep)
         return weights
@@ -64,6 +62,30 @@ def test_patience_stops_the_run_and_returns_the_best_epoch_uncalibrated(scripted
     assert len(weights) == 4
 
 
+@pytest.mark.parametrize(
+    ("accuracies", "best", "returned"),
+    [((0.5, 0.7), 0, 0), ((0.9, 0.7), 1, 1), ((0.5, 0.79), 0, 2), ((0.9, 0.85), 1, 2)],
+)
+def test_a_trained_start_competes_and_nothing_clearly_worse_is_returned(
+    accuracies, best, returned, scripted, plenty, tmp_path
+):
+    options = {"model": tiny_net(), "pretrained": True, "n": 1}
+    start = train(plenty, tmp_path / "start", epochs=0, **options).model.state_dict()
+    epochs = scripted(*((accuracy, 1) for accuracy in accuracies), start=(0.8, 1))
+    result = train(plenty, run := tmp_path / "run", epochs=2, **options)
+    assert (result.best_epoch, result.fell_behind) == (best, returned != 2)
+    assert_holds(run / "best.safetensors", [start, *epochs][best])
+    assert_holds(run / "model.safetensors", [start, *epochs][returned])
+    assert len(ModelInfo.of(result.model).chosen_by or ()) == 90 * result.fell_behind
+    assert (result.predictor is None) == result.fell_behind
+    assert train(plenty, run, epochs=2, resume=True, **options).fell_behind == result.fell_behind
+
+
+def test_patience_outlasts_a_dip_below_the_start(scripted, data, tmp_path):
+    scripted((0.5, 1), (0.7, 1), (0.9, 1), (0.8, 1), start=(0.8, 1))
+    assert train(data, tmp_path, tiny_net(), pretrained=True, epochs=9, n=1, patience=1).best_epoch == 3
+
+
 def test_test_images_choose_nothing(plenty, tmp_path):
     data = shutil.copytree(plenty, tmp_path / "data")
     (data / "val").rename(data / "test")
@@ -83,8 +105,8 @@ def test_the_result_is_calibrated_in_a_file_of_its_own(plenty, data, tmp_path):
     assert torch.equal(predictor(images).probs, result.predictor(images).probs)
     promise = ModelInfo.of(predictor).calibration
     assert (promise["risk"], promise["coverage"], promise["inputs"]) == (0.05, 0.9, 90)
-    assert promise["accepted"] > 0.6
+    assert promise["accepted"] > 0.6 and len(ModelInfo.of(predictor).calibrated_on) == 90
 
     too_few = train(data, tmp_path, epochs=0, n=1, overwrite=True)
-    assert "and there are 21" in too_few.why_not_calibrated
+    assert "and there are 21. Run branchify calibrate" in too_few.why_not_calibrated
     assert [file.name for file in tmp_path.glob("*.safetensors")] == ["model.safetensors"]

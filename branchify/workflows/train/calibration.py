@@ -7,12 +7,11 @@ from branchify._utils.atomic import write_atomically
 from branchify.core.info import ModelInfo
 from branchify.data.images import Images
 from branchify.data.samples import Sample
-from branchify.decide.calibrate import fit_predictor, require_enough
-from branchify.errors import BranchifyError
+from branchify.decide.calibrate import fewest_inputs, fit_predictor
 from branchify.files.run_files import RunFiles
 from branchify.files.saving import to_bytes
 from branchify.nn.ensemble import Ensemble
-from branchify.workflows.held_out import independent, unseen_by
+from branchify.workflows.held_out import calibrated_on, independent, unseen_by
 from branchify.workflows.train.setup.prepare import Setup
 
 RISK, COVERAGE = 0.05, 0.9
@@ -31,21 +30,26 @@ def why_not_calibrated(model: Ensemble, setup: Setup) -> str | None:
         )
     if not (samples := _samples(model, setup)):
         return "The validation labels chose this epoch or stack. Run branchify calibrate on other images."
-    try:
-        require_enough(len(samples), RISK, COVERAGE, "groups" if samples[0].group else "inputs")
-    except BranchifyError as error:
-        return str(error)
+    if len(samples) < (fewest := max(fewest_inputs(RISK, COVERAGE).values())):
+        unit = "groups" if samples[0].group else "images"
+        return (
+            f"A risk of {RISK:.0%} needs at least {fewest} validation {unit}, and there are {len(samples)}. "
+            "Run branchify calibrate on more images, or with a higher --risk."
+        )
     return None
 
 
 def write_predictor(model: Ensemble, setup: Setup, run: RunFiles) -> None:
-    images = Images(_samples(model, setup), setup.dataset.classes, setup.preprocessing, reused=False)
+    samples = _samples(model, setup)
+    images = Images(samples, setup.dataset.classes, setup.preprocessing, reused=False)
     batch_size, _ = setup.recipe.batches(len(setup.train))
     # The summary of the run says how much is accepted, even if that is nothing.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No input will be accepted")
         predictor = fit_predictor(model, images.normalised(batch_size), RISK, COVERAGE)
-    write_atomically(run.predictor_file, to_bytes(predictor, notes=run.tie_to(run.model_file)))
+    write_atomically(
+        run.predictor_file, to_bytes(calibrated_on(predictor, samples), notes=run.tie_to(run.model_file))
+    )
 
 
 def _samples(model: Ensemble, setup: Setup) -> list[Sample]:

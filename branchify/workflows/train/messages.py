@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 
 from branchify._utils.text import counted, visible
+from branchify.nn.ensemble import Ensemble
 from branchify.workflows.preprocessing import in_words
 from branchify.workflows.train.setup.prepare import Setup
 
@@ -18,6 +19,10 @@ _SHOWN = ("loss", "accuracy", "mean_average_precision", "rmse", "r2", "dice", "n
 
 def say(line: str) -> None:
     print(visible(line), file=sys.stderr)
+
+
+def title_of(model: Ensemble) -> str:
+    return "plain" if model.plan.groups == (1,) else "ensemble"
 
 
 def say_scores(title: str, scores: Mapping[str, float | None]) -> None:
@@ -41,7 +46,10 @@ def announce(setup: Setup) -> None:
     if validation.may_be_learned:
         say("The trained weights do not record their images, and may have learned those that were set aside")
     say(f"Images: {in_words(setup.preprocessing)}")
-    say(f"Recipe {setup.preset}: {recipe.epochs} epochs, batch {recipe.batch_size}, rate {recipe.lr:g}")
+    say(
+        f"Recipe {setup.preset}: {counted(recipe.epochs, 'epoch')}, batch {recipe.batch_size}, "
+        f"rate {recipe.lr:g}" + ", BatchNorm statistics frozen" * recipe.frozen_norms
+    )
     if start.is_trained:
         say(
             f"Starting from {start.file or 'trained weights'}"

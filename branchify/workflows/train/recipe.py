@@ -16,6 +16,9 @@ _ENOUGH_STEPS = 200  # fewer leave the norms' statistics behind the weights
 _SMALLEST_BATCH = 16
 _FULL_RATE_STEPS = 1000
 _WARMUP_SHARE, _WARMUP_STEPS, _LONGEST_WARMUP = 0.025, 50, 0.3
+_MOST_FROZEN_STEPS = 100
+# Without batch statistics to steady it, a network bears a tenth of the usual rate, and needs a warm-up.
+_FROZEN_RATE, _FULL_FROZEN_RATE_STEPS = 1e-4, 25
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Recipe:
     flip: bool = True
     warmup: float = 0.0  # the share of training over which the rate rises from zero
     balance: str = "none"
+    frozen_norms: bool = False  # BatchNorm normalises with the start's statistics, and keeps them
 
     def batches(self, images: int) -> tuple[int, int]:
         """The batch size and an epoch's steps. A short last batch would upset the norms, and is left out."""
@@ -117,3 +121,12 @@ def fitted_to_run(preset: Recipe, changes: Mapping[str, Any], images: int, proce
     warmup = min(max(_WARMUP_SHARE, _WARMUP_STEPS / steps), _LONGEST_WARMUP)
     rate = preset.lr * min(for_batch, for_length)
     return recipe.with_changes({"lr": float(f"{rate:.2g}"), "warmup": round(warmup, 3), **changes})
+
+
+def with_frozen_norms(recipe: Recipe, changes: Mapping[str, Any], images: int) -> Recipe | None:
+    """None if the run is long enough to adapt to batch statistics, or was given a rate that needs them."""
+    steps = recipe.steps(images)
+    rate = _FROZEN_RATE * min(sqrt(steps / _FULL_FROZEN_RATE_STEPS), 1)
+    if not 0 < steps <= _MOST_FROZEN_STEPS or changes.get("lr", rate) > _FROZEN_RATE:
+        return None
+    return recipe.with_changes({"lr": changes.get("lr", float(f"{rate:.2g}")), "frozen_norms": True})

@@ -21,9 +21,10 @@ class TrainingResult:
     evaluation: Evaluation
     plain_evaluation: Evaluation | None
     is_first_process: bool  # every process of a distributed run gets the result
-    best_epoch: int | None = None  # on validation images, counted from 1
+    best_epoch: int | None = None  # on validation images, counted from 1. A trained start is 0
     predictor: Predictor | None = None  # the model, calibrated on the validation images
     why_not_calibrated: str | None = None
+    fell_behind: bool = False  # the last epoch was worse than the start, so `model` is the best epoch
 
     @property
     def comparison(self) -> PairedComparison | None:
@@ -52,6 +53,7 @@ class TrainingResult:
             "comparison": comparison and comparison.to_dict(),
             "recommendation": recommendation and asdict(recommendation),
             "best_epoch": self.best_epoch,
+            "fell_behind": self.fell_behind,
             "calibration": None if self.predictor is None else ModelInfo.of(self.predictor).calibration,
         }
 

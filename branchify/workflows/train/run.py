@@ -22,6 +22,7 @@ from branchify.workflows.train.run_folder import RunFolder
 from branchify.workflows.train.setup.networks import choose_branching, described, fitted_start, make_network
 from branchify.workflows.train.setup.prepare import Settings, Setup, prepare
 from branchify.workflows.train.setup.settings import settings_of
+from branchify.workflows.train.setup.short_runs import recipe_for
 from branchify.workflows.train.steps.processes import on_first_process, own_torch_state
 from branchify.workflows.train.steps.trainer import Trainer
 
@@ -45,6 +46,8 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
         job, *plain_jobs = _make_jobs(options, setup, folder, earlier, fabric.device)
 
         fabric.launch()
+        if not earlier:
+            setup = replace(setup, recipe=fabric.broadcast(recipe_for(job.network, setup, options)))
         on_first_process(fabric, partial(held.enter_context, home.claimed(options.resume, options.overwrite)))
         if options.overwrite and fabric.broadcast(home.settings_file.exists()):
             folder = home.replacement
@@ -70,6 +73,7 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
         trainer.best_epoch,
         predictor,
         reason,
+        trainer.fell_behind,
     )
 
 
@@ -114,5 +118,7 @@ def _trainer(
     if saved := folder.latest_network():  # read again, since another process may have gone on meanwhile
         network = cast(Ensemble, load(saved, setup.start.own_layers))
     if saved == folder.checkpoint_file:
-        described(network, setup)  # that of an earlier release has no record of its images
+        described(
+            network, setup, setup.dataset.splits["train"]
+        )  # that of an earlier release has no record of its images
     return Trainer(fabric, network, setup, options, folder)

@@ -39,7 +39,8 @@ class ResumeState:
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # by "INDEX.NAME"
     precision: dict[str, Any] = field(default_factory=dict)  # the loss scale of float16
     collector: dict[str, Any] = field(default_factory=dict)
-    best_epoch: int | None = None
+    best_epoch: int | None = None  # 0 is the start
+    start_scores: dict[str, float] | None = None  # of a trained start, if it competes with the epochs
 
 
 class RunFolder(RunFiles):
@@ -201,10 +202,10 @@ class RunFolder(RunFiles):
                 notes = opened.metadata()
                 history, precision = (json.loads(notes[key]) for key in ("history", "precision"))
                 collector = json.loads(notes.get("collector", "{}"))
-                best_epoch = json.loads(notes.get("best_epoch", "null"))
+                best_epoch, start = (json.loads(notes.get(k, "null")) for k in ("best_epoch", "start_scores"))
                 keys = (key for key in opened.offset_keys() if key.startswith(_OPTIMIZER))
                 tensors = {key.removeprefix(_OPTIMIZER): opened.get_tensor(key).clone() for key in keys}
-            return ResumeState(history, tensors, precision, collector, best_epoch)
+            return ResumeState(history, tensors, precision, collector, best_epoch, start)
         except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise BranchifyError(
                 f"{file} is damaged ({summarise(error)}). Restore it, or start a new run."

@@ -13,6 +13,7 @@ from branchify.core.norms import batch_norms
 from branchify.core.seen import SeenImages
 from branchify.core.task import Task
 from branchify.data.digests import digests_of
+from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
 from branchify.files.saving import to_bytes
 from branchify.nn.ensemble import Ensemble
@@ -66,7 +67,7 @@ def fitted_start(setup: Setup, device: torch.device) -> nn.Module:
         return model
     layers = classifier_layers(model, setup.preprocessing.input_size)
     if all(isinstance(layer, nn.Linear) for layer in layers) and not setup.dataset.has_masks:
-        batches = setup.unaugmented(max(_PROBED_IMAGES, _PROBED_FOR_A_CLASS * len(setup.dataset.classes)))
+        batches = setup.unaugmented(_probed_images(setup))
         as_target = scale.standardise if scale else setup.as_target
         fit_to_labels(model, layers, ((x, as_target(y)) for x, y in batches), Task(setup.task.kind))
     if scale:
@@ -74,28 +75,43 @@ def fitted_start(setup: Setup, device: torch.device) -> nn.Module:
     return model
 
 
+def _probed_images(setup: Setup) -> int:
+    return max(_PROBED_IMAGES, _PROBED_FOR_A_CLASS * len(setup.dataset.classes))
+
+
 def make_network(model: nn.Module, branching: Branching, setup: Setup, seed: int) -> Ensemble:
     """On the CPU, from what `fitted_start` gave."""
-    size = setup.preprocessing.input_size
+    size, fitted = setup.preprocessing.input_size, 0
     if not isinstance(model, Ensemble):
-        model = _branched(model, branching, setup, seed)
+        model, fitted = _branched(model, branching, setup, seed)
     network = private_copy(model, "cpu")
     if setup.target_scale and (not setup.start.is_trained or branching.init == "fresh"):
         setup.target_scale.fold_into(classifier_layers(network, size))
     _quicken_norms(network, setup.recipe.steps(len(setup.train)))
-    described(network, setup)
+    described(network, setup, _used_images(setup, fitted))
     to_bytes(network)  # a model that cannot be saved is refused now, not after an epoch
     return network
 
 
-def _branched(model: nn.Module, branching: Branching, setup: Setup, seed: int) -> Ensemble:
-    """As `transform`, but where the branches follow the start from no split, training will make up for it."""
+def _branched(model: nn.Module, branching: Branching, setup: Setup, seed: int) -> tuple[Ensemble, int]:
+    """As `transform`, but where the branches follow the start from no split, training will make up for it.
+
+    Also gives how many images were drawn for the fit.
+    """
     size, has_enough = setup.preprocessing.input_size, len(setup.train) >= _FEWEST_TO_FIT
     options = check_options(**asdict(branching), input_size=size, tolerance=_TOLERANCE, seed=seed)
     if options.init == "fit" and options.is_source and not (has_enough and setup.recipe.epochs):
         options = replace(options, init="inherit")  # which is the start itself
-    data = setup.unaugmented(_FITTED_IMAGES) if options.init == "fit" and has_enough else None
-    return rewrite(model, replace(options, must_follow=False), data)
+    fitted = _FITTED_IMAGES if options.init == "fit" and has_enough else 0
+    data = setup.unaugmented(fitted) if fitted else None
+    return rewrite(model, replace(options, must_follow=False), data), fitted
+
+
+def _used_images(setup: Setup, fitted: int) -> list[Sample]:
+    """Without a step, a trained start owes something only to the images that a layer was fitted on."""
+    if setup.recipe.epochs or not setup.start.is_trained:
+        return setup.dataset.splits["train"]
+    return setup.drawn(max(fitted, _probed_images(setup) if setup.start.has_new_outputs else 0))
 
 
 def _quicken_norms(network: nn.Module, steps: int) -> None:
@@ -105,10 +121,12 @@ def _quicken_norms(network: nn.Module, steps: int) -> None:
             norm.momentum = max(norm.momentum, min(_NORM_RENEWALS / steps, _USUAL_MOMENTUM))
 
 
-def described(network: Ensemble, setup: Setup) -> Ensemble:
+def described(network: Ensemble, setup: Setup, learned: list[Sample]) -> Ensemble:
     """Gives it what it takes to apply it, and the record of every image that it owes something to."""
     info, dataset, validation = ModelInfo.of(network), setup.dataset, setup.validation
-    learned = dataset.splits["train"] + validation.samples * validation.may_be_learned
+    if learned and validation.may_be_learned:
+        # What a record leaves of a folder that it knows counts as held out, and this may not be.
+        learned = dataset.splits["train"] + validation.samples
     picks_snapshots = setup.cycles is not None and setup.cycles.window > 0
     teachers = [ModelInfo.of(setup.teacher.model)] if setup.teacher else []
     sources = [setup.start.seen, *teachers] if setup.start.is_trained else teachers

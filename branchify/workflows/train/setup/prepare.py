@@ -16,6 +16,7 @@ from branchify.data.augment import check_mix
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
 from branchify.data.labelled import LabelledData
+from branchify.data.samples import Sample
 from branchify.errors import BranchifyError
 from branchify.files.saving import load
 from branchify.nn.loss import SelfDistillationLoss
@@ -58,11 +59,15 @@ class Setup:
     def preprocessing(self) -> Preprocessing:
         return self.val.preprocessing
 
-    def unaugmented(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Batches of up to `count` training images as the model's inputs, with their labels."""
+    def drawn(self, count: int) -> list[Sample]:
+        """Up to `count` training images. A larger draw begins with a smaller one."""
         samples = self.dataset.splits["train"]
         chosen = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))[:count]
-        images = Images([samples[i] for i in chosen], self.dataset.classes, self.preprocessing, reused=False)
+        return [samples[index] for index in chosen]
+
+    def unaugmented(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of the images that are `drawn`, as the model's inputs, with their labels."""
+        images = Images(self.drawn(count), self.dataset.classes, self.preprocessing, reused=False)
         return images.normalised(batch_size=64)
 
     def as_target(self, labels: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from branchify.stacking.agreement import filled
 from branchify.stacking.checkpoints import Checkpoints
 from branchify.workflows.checkpoint_models import model_for_checkpoint
 from branchify.workflows.train.options import StartOptions
-from branchify.zoo.by_name import build_for_training, is_file, is_library_name
+from branchify.zoo.by_name import build_for_training, is_library_name
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,12 @@ def _built(given: object, classes: int) -> nn.Module:
 
 def _saved_file(given: object) -> Path | None:
     """None for a name or a module."""
-    if not isinstance(given, str | os.PathLike) or (isinstance(given, str) and not is_file(given)):
+    if not isinstance(given, str | os.PathLike) or (origin := origin_of(given)) is Origin.NAME:
         return None
     path = check_path(given)
-    if path.exists() and origin_of(path) is Origin.CHECKPOINT:
+    if path.exists() and origin is Origin.CHECKPOINT:
         raise BranchifyError(f"{path} has weights alone. Give it as checkpoint=, and their model as MODEL.")
-    return RunFiles(path).network_file() if origin_of(path) is Origin.RUN else saved_model_file(path)
+    return RunFiles(path).network_file() if origin is Origin.RUN else saved_model_file(path)
 
 
 def _file_of(checkpoint: Path) -> Path:

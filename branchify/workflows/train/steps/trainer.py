@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -12,16 +12,17 @@ from torch import Tensor
 
 from branchify.core.classifier import classifier_layers
 from branchify.core.info import ModelInfo
+from branchify.core.norms import batch_norms
 from branchify.core.running import fastest_layout
 from branchify.data.augment import Augment
 from branchify.errors import BranchifyError
 from branchify.files.run_files import History
 from branchify.files.saving import load
 from branchify.loop import Diverged, TrainingLoop, progress_bar
-from branchify.metrics.evaluation import Evaluation, rank
+from branchify.metrics.evaluation import Evaluation, headline, rank
 from branchify.nn.ensemble import Ensemble
 from branchify.schedules import FACTORS
-from branchify.workflows.train.messages import say_scores
+from branchify.workflows.train.messages import say_scores, title_of
 from branchify.workflows.train.options import TrainingOptions
 from branchify.workflows.train.run_folder import ResumeState, RunFolder
 from branchify.workflows.train.setup.balance import epoch_order
@@ -32,19 +33,23 @@ from branchify.workflows.train.steps.objective import Objective
 from branchify.workflows.train.steps.processes import on_first_process, seed_own_device, send
 from branchify.workflows.train.steps.validation import validate
 
+# A smaller loss against the start is put down to chance: this much of the score, or one image.
+_SLIGHT_LOSS, _SLIGHT_LOSS_IN_IMAGES = 0.02, 1.5
+
 
 class Trainer:
     """If the folder has a checkpoint or a result, the model must be the one loaded from it."""
 
     history: History
     best_epoch: int | None
+    start_scores: dict[str, float] | None
 
     def __init__(
         self, fabric: Fabric, model: Ensemble, setup: Setup, options: TrainingOptions, folder: RunFolder
     ) -> None:
         self.fabric, self.model, self.setup = fabric, model, setup
         self.options, self.folder = options, folder
-        self.title = "plain" if model.plan.groups == (1,) else "ensemble"
+        self.title = title_of(model)
         recipe, dataset, size = setup.recipe, setup.dataset, setup.preprocessing.input_size
         self.scaled_layers = classifier_layers(model, size) if setup.target_scale else []
         self.layout = fastest_layout(_in_layout(model, torch.channels_last), torch.zeros(2, *size))
@@ -66,15 +71,29 @@ class Trainer:
         """Train to the last epoch, or until patience runs out, and save and score the result."""
         on_first_process(self.fabric, self._write_what_follows_from_the_checkpoint)
         evaluation = None if self.is_finished else self._train()
-        if not self.is_finished and self.options.patience is not None and self.best_epoch is not None:
+        if not self.is_finished and self.returns_best:
             best = load(self.folder.best_file, self.setup.start.own_layers)
             ModelInfo.of(best).attach_to(self.model).load_state_dict(best.state_dict())
             evaluation = None
         evaluation = evaluation or self.validate()
         _in_layout(self.model, torch.contiguous_format)
-        state = ResumeState(self.history, best_epoch=self.best_epoch)
+        state = ResumeState(self.history, best_epoch=self.best_epoch, start_scores=self.start_scores)
         on_first_process(self.fabric, partial(self.folder.finish, self.model, state))
         return evaluation
+
+    @property
+    def returns_best(self) -> bool:
+        """Whether the result is the best epoch in place of the last."""
+        return self.best_epoch is not None and (self.options.patience is not None or self.fell_behind)
+
+    @property
+    def fell_behind(self) -> bool:
+        """Whether the last epoch is more than slightly worse than a trained start."""
+        if self.start_scores is None:
+            return False
+        name, loss = headline(self.start_scores), rank(self.history[-1])[0] - rank(self.start_scores)[0]
+        slight = max(_SLIGHT_LOSS, _SLIGHT_LOSS_IN_IMAGES / len(self.setup.val))
+        return loss > slight * (self.start_scores[name] if name == "rmse" else 1)
 
     def validate(self) -> Evaluation:
         self.wrapped.eval()
@@ -84,8 +103,7 @@ class Trainer:
         """Gives the last epoch's scores, if it has them."""
         epochs, evaluation, is_shown = self.setup.recipe.epochs, None, self.fabric.is_global_zero
         if epochs and not self.history:
-            with suppress(BranchifyError):  # untrained norms may let the outputs overflow
-                self._say("at the start", self.validate().scores())
+            self._score_the_start()
         with progress_bar(self.title, epochs * self.steps, self.loop.steps_done, is_shown) as advance:
             while (epoch := len(self.history)) < epochs and not self._is_out_of_patience():
                 start = time.perf_counter()
@@ -98,6 +116,16 @@ class Trainer:
                 self._say(f"epoch {epoch + 1}/{epochs}", self.history[-1])
         return evaluation
 
+    def _score_the_start(self) -> None:
+        try:
+            scores = self.validate().scores()
+        except BranchifyError:
+            return  # untrained norms may let the outputs overflow
+        self._say("at the start", scores)
+        if self.setup.start.is_trained and self.setup.validation.may_choose:
+            self.start_scores, self.best_epoch = scores, 0
+            on_first_process(self.fabric, self._write_best)
+
     def _train_epoch(self, epoch: int, advance: Callable[[], None]) -> float:
         fabric, setup = self.fabric, self.setup
         generator = torch.Generator().manual_seed(self._seed(epoch))
@@ -106,6 +134,8 @@ class Trainer:
         own_batches = setup.train.batches(list(batches[:, fabric.global_rank :: fabric.world_size]))
         seed_own_device(self._seed(epoch, 1 + fabric.global_rank), fabric.device)
         self.wrapped.train()
+        for norm in batch_norms(self.model) if setup.recipe.frozen_norms else ():
+            norm.training = False  # timm's norms hold a dropout, which stays on
         try:
             with setup.target_scale.taken_out_of(self.scaled_layers) if setup.target_scale else nullcontext():
                 return self.loop.epoch(own_batches, self._loss, partial(self._after_step, advance))
@@ -143,15 +173,20 @@ class Trainer:
         return epochs_done % self.options.validate_every == 0 or epochs_done == self.setup.recipe.epochs
 
     def _is_out_of_patience(self) -> bool:
+        """The start does not count, since the first epochs of a sound fine-tune may fall below it."""
         done, patience = len(self.history), self.options.patience
-        if patience is None or self.best_epoch is None or not self._validates_after(done):
+        if patience is None or not done or self.best_epoch is None or not self._validates_after(done):
             return False
-        return done - self.best_epoch >= patience
+        scored = filter(self._validates_after, range(1, done + 1))
+        return done - min(scored, key=self._rank_of) >= patience
+
+    def _rank_of(self, epoch: int) -> tuple[float, float]:
+        return rank(self.history[epoch - 1] if epoch else self.start_scores or {})
 
     def _record(self, scores: dict[str, float]) -> None:
         row = self.history[-1]
         row |= scores
-        is_better = self.best_epoch is None or rank(row) < rank(self.history[self.best_epoch - 1])
+        is_better = self.best_epoch is None or rank(row) < self._rank_of(self.best_epoch)
         if self.setup.validation.may_choose and is_better:
             self.best_epoch = len(self.history)
 
@@ -159,9 +194,8 @@ class Trainer:
         precision = self.fabric.strategy.precision.state_dict()
         collector = self.collector.state_dict() if self.collector else {}
         tensors = optimizer.state_of(self.optimizer)
-        self.folder.write_checkpoint(
-            self.model, ResumeState(self.history, tensors, precision, collector, self.best_epoch)
-        )
+        state = ResumeState(self.history, tensors, precision, collector, self.best_epoch, self.start_scores)
+        self.folder.write_checkpoint(self.model, state)
         self._write_what_follows_from_the_checkpoint()
 
     def _write_what_follows_from_the_checkpoint(self) -> None:
@@ -169,11 +203,14 @@ class Trainer:
         if self.history and not self.is_finished:
             self.folder.write_metrics(self.history)
             if self.best_epoch == len(self.history):
-                info = ModelInfo.of(self.model).having_seen(chosen_by_validation(self.setup))
-                self.folder.write_best(self.model, info)
+                self._write_best()
+
+    def _write_best(self) -> None:
+        info = ModelInfo.of(self.model).having_seen(chosen_by_validation(self.setup))
+        self.folder.write_best(self.model, info)
 
     def _restore(self, state: ResumeState) -> None:
-        self.history, self.best_epoch = state.history, state.best_epoch
+        self.history, self.best_epoch, self.start_scores = state.history, state.best_epoch, state.start_scores
         self.loop.steps_done = len(self.history) * self.steps
         if self.history and not self.is_finished:
             optimizer.restore(self.optimizer, state.optimizer)
