@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A table holds no comment, so a missing end cannot swallow the prose before the next table.
 TABLE = re.compile(
     r"^(?P<start><!-- table: (?P<module>\w+)\.(?P<function>\w+) -->\n)((?!<!--).)*(?P<end><!-- end -->)?",
