@@ -159,10 +159,8 @@ class DeployJob:
         return torch.cat(list(self._chooser.batches.inputs(timing.IMAGES if self.is_classifier else 1)))
 
     def _judge(self, samples: Sequence[Sample]) -> Judge:
-        judge, followed = (
-            Judge(self._batches(samples), self.model.task),
-            self.followed and self.followed.build(),
-        )
+        judge = Judge(self._batches(samples), self.model.task)
+        followed = self.followed.build() if self.followed else None
         return judge if followed is None else judge.following(followed)
 
     def _batches(self, samples: Sequence[Sample]) -> ImageBatches:
