@@ -93,21 +93,21 @@ def targets() -> str:
 
 
 def backbones() -> str:
-    pyramids, embeddings = of_kind("pyramid"), of_kind("embedding")
+    kinds = ("pyramid", "embedding")
+    rows = {row["model"]: row for kind in kinds for row in of_kind(kind)}
 
-    def cells(row: record.Row) -> list[str]:
-        return (
-            [f"`{row['split']}`", f"{gap(row):.1%}"]
-            if "split" in row
-            else [f"refused: {refusals([row])}", ""]
-        )
+    def cells(row: record.Row | None) -> list[str]:
+        if row is None or "refused" in row:
+            return [f"refused: {refusals([row])}" if row else "not measured", ""]
+        return [f"`{row['split']}`", f"{gap(row):.1%}"]
 
+    networks = sorted({(row["family"], row["model"].split(":")[1]) for row in rows.values()})
     lines = [
-        [pyramid["family"], f"`{pyramid['model'].split(':')[1]}`", *cells(pyramid), *cells(embedding)]
-        for pyramid, embedding in zip(pyramids, embeddings, strict=True)
+        [family, f"`{name}`", *(cell for kind in kinds for cell in cells(rows.get(f"timm:{name}:{kind}")))]
+        for family, name in networks
     ]
     header = ["Family", "Network", "Pyramid: split", "Largest gap", "Embedding: split", "Largest gap"]
-    return f"{within_budget(pyramids + embeddings)}\n\n{table(header, sorted(lines))}"
+    return f"{within_budget(list(rows.values()))}\n\n{table(header, lines)}"
 
 
 def detectors_and_hugging_face() -> str:

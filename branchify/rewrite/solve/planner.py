@@ -57,12 +57,12 @@ class Planner:
             return None
 
     def default(self) -> Scheme:
-        """A backbone's outputs keep their width in every branch, which only another split may afford."""
+        """A backbone's outputs keep their width in every branch, which only an earlier split may afford."""
         usual = self._usual()
         if not self._first.gives_features or self._options.split is not None or self.try_to_decide(usual):
             return usual
         earlier = [stage.name for stage in self._first.stages[1:] if stage.shared][::-1]
-        others = (replace(usual, split=name) for name in earlier + block_starts(self._trace, usual.split))
+        others = (replace(usual, split=name) for name in earlier)
         return next(filter(self.try_to_decide, others), usual)
 
     def _usual(self) -> Scheme:
