@@ -21,7 +21,7 @@ from branchify.data.augment import Augment
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
 from branchify.stacking.collect import cyclic_factor
-from branchify.workflows.train.recipe import make_recipe
+from branchify.workflows.train.recipe import PRESETS
 
 RESULTS = record.RESULTS / "cycles.json"
 SUBSETS = {"CIFAR-100 subset": cifar_subset, "Fashion-MNIST": fashion_subset}
@@ -86,7 +86,7 @@ class Augmented:
         return len(self.images) // BATCH
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        augment = Augment(make_recipe("cifar"), PREPROCESSING, self.classes)
+        augment = Augment(PRESETS["cifar"], PREPROCESSING, self.classes)
         order = torch.randperm(len(self.images)).split(BATCH)[: len(self)]
         return (augment(*batch) for batch in self.images.batches(order))
 

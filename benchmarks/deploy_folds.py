@@ -12,7 +12,14 @@ import branchify
 
 FOLDS = 3
 MODEL = "resnet18.a1_in1k"
-RECIPE = {"pretrained": True, "n": 1, "input_size": (3, 96, 96), "epochs": 3, "precision": "bf16-mixed"}
+RECIPE = {
+    "pretrained": True,
+    "n": 1,
+    "input_size": (3, 96, 96),
+    "epochs": 3,
+    "lr": 1e-3,
+    "precision": "bf16-mixed",
+}
 # How many photos the folds share, how many `deploy` gets, and how many score its file.
 SHARED, FOR_DEPLOY, FOR_TEST = 750, 1000, 777
 SETS = ("trashnet", "clothing")

@@ -21,7 +21,7 @@ from branchify.core.preprocessing import Preprocessing
 from branchify.data.augment import Augment
 from branchify.data.datasets import open_dataset
 from branchify.data.images import Images
-from branchify.workflows.train.recipe import make_recipe
+from branchify.workflows.train.recipe import PRESETS
 from branchify.zoo.paper import NETWORKS
 
 RESULTS = record.RESULTS / "snapshots.json"
@@ -75,7 +75,7 @@ class Experiment:
             stacking.Collector(model, folder / name, steps // cycles, **options)
             for name, options in POSITIONS.items()
         ]
-        augment = Augment(make_recipe("cifar"), PREPROCESSING, self.classes)
+        augment = Augment(PRESETS["cifar"], PREPROCESSING, self.classes)
         indices = torch.randint(len(self.train_images), (steps, size.batch_size))
         for pixels, labels in self.train_images.batches(list(indices)):
             x, y = augment(pixels.to(DEVICE), labels.to(DEVICE))

@@ -88,11 +88,6 @@ PRESETS = {
 }
 
 
-def make_recipe(preset: str, **changes: Any) -> Recipe:
-    """A change of None keeps the preset's value."""
-    return PRESETS[check_choice("recipe", preset, PRESETS)].with_changes(changes)
-
-
 def recorded_recipe(settings: Mapping[str, Any]) -> tuple[str, Recipe]:
     """The preset's name and the recipe that a run began with."""
     try:
