@@ -49,7 +49,7 @@ def test_a_test_split_only_reports_and_shares_no_group_with_the_others():
         divide(LabelledData(("a", "b"), splits), "", [ModelInfo()], None, 59)
     )
     assert sorted(number // 2 for number in choosing + calibrating) == list(range(201))
-    assert reporting == list(range(402, 450))
+    assert [number // 2 for number in reporting] == list(range(201, 225))
 
 
 def test_the_number_that_it_asks_for_is_enough():

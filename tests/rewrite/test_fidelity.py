@@ -114,7 +114,6 @@ def test_pooling_by_the_maps_own_size_runs_at_any_size(kernel):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (lambda: nn.Sequential(build("resnet10t", num_classes=0)), "0 has num_classes=0"),
         (lambda: Apply(lambda m, x: m.net(x).argmax(1), net=small_net()), "cannot be averaged"),
         (lambda: Apply(lambda m, x: m.net(x).T, net=small_net()), "first axis must be the batch"),
         (lambda: type("Two", (nn.Sequential,), {"forward": lambda s, x, y: x})(small_net()), "images alone"),
@@ -123,6 +122,11 @@ def test_pooling_by_the_maps_own_size_runs_at_any_size(kernel):
 def test_other_outputs_and_inputs_are_refused_for_what_they_are(source, message):
     with pytest.raises(BranchifyError, match=message):
         branchify.transform(source(), input_size=SMALL)
+
+
+def test_a_wrapped_network_without_a_classifier_is_a_backbone():
+    source = nn.Sequential(build("resnet10t", num_classes=0))
+    assert isinstance(branchify.transform(source, input_size=SMALL), branchify.Backbone)
 
 
 def test_plan_reports_a_final_softmax_and_frozen_layers():

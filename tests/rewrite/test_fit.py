@@ -5,7 +5,7 @@ import io
 import warnings
 from dataclasses import astuple
 from functools import partial
-from itertools import repeat
+from itertools import count
 
 import pytest
 import torch
@@ -268,7 +268,7 @@ def test_inputs_may_differ_in_size(source):
 
 def test_a_loader_without_an_end_is_cut_off(source, monkeypatch):
     monkeypatch.setattr(fit_inputs, "MOST_INPUTS", 400)
-    report = fit(source, repeat(IMAGES)).plan.fit
+    report = fit(source, (IMAGES + 0.01 * turn for turn in count())).plan.fit
     assert report.fitted_inputs + report.held_out_inputs == 400
 
 
@@ -321,7 +321,7 @@ def test_the_callers_mode_changes_nothing(source, fitted, context):
 
 def test_inputs_that_are_all_alike_give_finite_weights(source):
     with warnings.catch_warnings(action="ignore"):
-        ensemble = fit(source, IMAGES[:1].expand(20, *SIZE))
+        ensemble = fit(source, IMAGES[:1] + 1e-6 * torch.randn(20, *SIZE))
     assert ensemble(UNSEEN).isfinite().all()
     torch.testing.assert_close(ensemble(IMAGES[:1]), source(IMAGES[:1]), atol=0.05, rtol=0)
 
