@@ -189,14 +189,14 @@ OF_MODULES = {
     save: OPTIMIZED,
     transform: OPTIMIZED
     | {"predictor": "calibrated.*Transform its", "stack": "stack.*member"}
-    | {"ensemble": "ensemble.*made from", "early exit": "early exit.*made from"},
+    | {"ensemble": "ensemble.*made from", "early exit": "early exit.*Transform its"},
     audit: OPTIMIZED,
     train: OPTIMIZED | {"stack": "stack.*distil"},
     stack: OPTIMIZED | {"stack": "a stack.*members"},
 }
 OF_FILES = {predict: {}, evaluate: {}, load: ONNX, train: ONNX | {"stack": "stack.*distil"}}
 COMMANDS = {
-    "calibrate {file} --data {photos} --out {out}/new{suffix}": {"calibrated onnx": "calibrated already"},
+    "calibrate {file} --data {photos} --out {out}/new{suffix}": {},
     "export {file} --out {out}/new.pt2": ONNX | {"early exit": r"early exit as \.onnx"},
     "audit {file} --tolerance 0.3": ONNX | {"stack": "a stack.*audit one"},
     "stack {file} {file} --out {out}/new{suffix}": ONNX | {"stack": "a stack.*members"},

@@ -83,8 +83,6 @@ def transform(
     source = unwrap(model)
     if isinstance(source, Predictor):
         raise BranchifyError("The model is calibrated. Transform its .model, and calibrate the result.")
-    if isinstance(source, Ensemble) or isinstance(vars(source).get("plan"), Plan):
-        raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
     if isinstance(source, Stack):
         raise wrong_kind(
             source, "transform", "Transform one member, or the student that `distil` makes of it."
@@ -93,6 +91,8 @@ def transform(
         raise wrong_kind(source, "transform", "Transform its .model, and give the result an early exit.")
     if isinstance(source, EngineModel):
         raise wrong_kind(source, "transform", "Transform the network that it was made from.")
+    if isinstance(source, Ensemble) or isinstance(vars(source).get("plan"), Plan):
+        raise BranchifyError("The model is already an ensemble. Transform the network it was made from.")
     options = check_options(n, groups, split, shared_groups, input_size, widths, tolerance, init, head, seed)
     if check_choice("engine", engine, ENGINES) != "auto" and widths != "latency":
         raise BranchifyError('engine says where widths="latency" is timed. Add that, or leave engine out.')
