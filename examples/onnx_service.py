@@ -33,19 +33,19 @@ class Service:
     def __init__(self, path):
         self.session = onnxruntime.InferenceSession(path)
         metadata = self.session.get_modelmeta().custom_metadata_map
-        numbered = range(self.session.get_outputs()[1].shape[1])  # for a model that names no classes
-        self.classes = json.loads(metadata.get("class_names", "null")) or numbered
+        self.classes = json.loads(metadata.get("class_names", "null"))
         self.preprocessing = json.loads(metadata["preprocessing"])
 
     def decide(self, file):
         names = [output.name for output in self.session.get_outputs()]
         outputs = self.session.run(names, {self.session.get_inputs()[0].name: self.prepare(file)[None]})
         out = {name: output[0] for name, output in zip(names, outputs, strict=True)}
+        classes = self.classes or range(len(out["probs"]))
         if out["accept"]:
-            return {"label": self.classes[out["label"]], "confidence": round(float(out["confidence"]), 3)}
+            return {"label": classes[out["label"]], "confidence": round(float(out["confidence"]), 3)}
         if not out.get("known", True):  # older files lack it
             return {"label": None, "unknown": True}
-        return {"label": None, "ask_about": [self.classes[index] for index in out["label_set"].nonzero()[0]]}
+        return {"label": None, "ask_about": [classes[index] for index in out["label_set"].nonzero()[0]]}
 
     def prepare(self, file):
         """The preprocessing of training. Images that need steps which this example lacks are refused."""

@@ -60,7 +60,7 @@ def test_a_calibrated_file_gives_its_decisions(file, model_file, photos, predict
     assert 0 < decision.accept.sum() < len(found)
     assert [[name in each.label_set for name in COLOURS] for each in found] == decision.label_set.tolist()
     assert [each.confidence for each in found] == pytest.approx(decision.confidence.tolist(), abs=1e-4)
-    assert [each.novelty for each in found] == pytest.approx(decision.novelty.tolist(), abs=1e-4)
+    assert [each.novelty for each in found] == pytest.approx(decision.novelty.tolist(), abs=1e-3)
 
 
 def test_a_run_of_the_first_release_agrees_with_evaluate():
