@@ -135,6 +135,14 @@ class Peaks(nn.Module):
         return [one[one > one.median().item()] for one in scores]
 
 
+def test_a_frozen_norm_with_a_further_buffer_keeps_its_width_as_in_format_2():
+    source = nn.Sequential(*Peaks().body[:-1], nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10))
+    source[4].register_buffer("fixed", None)
+    ensemble = branchify.transform(source, input_size=SMALL, split="2", init="fresh")
+    assert [len(branch.get_submodule("4").weight) for branch in ensemble.branches] == [96] * 3
+    assert not any("fixed" in key for key in ensemble.state_dict())
+
+
 def test_a_part_is_branched_at_the_size_that_reaches_it(tmp_path):
     source, images = Peaks().eval(), torch.randn(2, *SMALL)
     model = branchify.transform(source, part="body", input_size=SMALL)

@@ -45,9 +45,9 @@ def test_segmentation_and_video_networks_are_built_without_a_download(name, size
     assert torchvision_models.name_of(model) == name
 
 
-def test_patterns_reach_segmentation_networks_and_no_detectors():
+def test_patterns_reach_segmentation_networks_and_detectors():
     assert expand("torchvision:*_resnet101") == [
         "torchvision:deeplabv3_resnet101",
         "torchvision:fcn_resnet101",
     ]
-    assert not [name for name in torchvision_models.names() if "rcnn" in name]
+    assert "maskrcnn_resnet50_fpn" in torchvision_models.names()
