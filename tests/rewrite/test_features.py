@@ -138,7 +138,7 @@ class Peaks(nn.Module):
 def test_a_frozen_norm_with_a_further_buffer_keeps_its_width_as_in_format_2():
     source = nn.Sequential(*Peaks().body[:-1], nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10))
     source[4].register_buffer("fixed", None)
-    ensemble = branchify.transform(source, input_size=SMALL, split="2", init="fresh")
+    ensemble = branchify.transform(source, input_size=SMALL, split="2", init="fresh", tolerance=0.1)
     assert [len(branch.get_submodule("4").weight) for branch in ensemble.branches] == [96] * 3
     assert not any("fixed" in key for key in ensemble.state_dict())
 
