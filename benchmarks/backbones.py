@@ -207,9 +207,8 @@ def scores(client: Client, models: dict[str, nn.Module]) -> record.Row:
         for name, model in models.items():
             outputs[name].append(client.read(model(batch)))
         if not count:
-            torch.testing.assert_close(
-                outputs["source"][0], client.read(client.model(batch)), atol=1e-3, rtol=1e-3
-            )
+            # Before they are read: rounding can tip a pixel into another class.
+            torch.testing.assert_close(models["source"](batch), client.model(batch), atol=1e-3, rtol=1e-3)
         count += len(batch)
     return {"scored": count} | {name: client.score(own) for name, own in outputs.items()}
 
