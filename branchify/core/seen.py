@@ -49,8 +49,10 @@ class SeenImages:
 
 def all_of(records: Iterable[SeenImages | None]) -> SeenImages | None:
     """What any of several models has seen. None if none of them keeps a record."""
-    known = [record for record in records if record is not None]
-    return SeenImages.of(hashed for record in known for hashed in record._hashes.tolist()) if known else None
+    known = {record for record in records if record is not None}
+    if len(known) <= 1:  # the snapshots of a run share one record, which may be of a million images
+        return next(iter(known), None)
+    return SeenImages.of(hashed for record in known for hashed in record._hashes.tolist())
 
 
 def _shortened(digests: Iterable[int]) -> NDArray[np.uint64]:

@@ -21,9 +21,7 @@ def agreed_info(infos: Mapping[str, ModelInfo]) -> ModelInfo:
         for title, value in known[1:]:
             if difference := difference_in(known[0][1], value):
                 raise BranchifyError(f"{known[0][0]} and {title} {difference}")
-    # The snapshots of a run share one record, which may be of a million images.
-    first, *others = {(info.learned_from, info.chosen_by): info for info in infos.values()}.values()
-    merged = filled(*infos.values()).having_seen(first, *others) if others else filled(*infos.values())
+    merged = filled(*infos.values()).having_seen(*infos.values())
     has_gaps = merged.learned_from is not None and not all(i.records_all_it_learned for i in infos.values())
     return merged.with_changes(
         learned_more=has_gaps or None, calibration=None, calibrated_on=None, libraries=None

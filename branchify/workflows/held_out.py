@@ -8,7 +8,7 @@ from itertools import compress
 from pathlib import Path
 
 from branchify.core.info import ModelInfo
-from branchify.core.seen import SeenImages
+from branchify.core.seen import SeenImages, all_of
 from branchify.core.task_finding import recorded_task
 from branchify.data.datasets import open_dataset
 from branchify.data.digests import digests_of
@@ -37,7 +37,6 @@ def images_to_score(
     dataset: LabelledData, data: str | os.PathLike[str], infos: Sequence[ModelInfo], split: str | None
 ) -> HeldOut:
     """By default the test split, else val, else all. A named split may be one that the model knows."""
-    seen = ModelInfo().having_seen(*infos)
     divided = as_it_was_divided(dataset, infos, split)
     name = _split_called(split, divided, ("test", "val", "train", UNSPLIT))
     may_have_learned_them = any(info.learned_more or info.held_out_from for info in infos)
@@ -50,7 +49,7 @@ def images_to_score(
         return held_out
     advice = f"Give other images, or pass split={name!r} for a score that is a little too high."
     return _without(
-        held_out, _chosen_by(seen, infos, divided, name), f"chose the model's epoch or weights. {advice}"
+        held_out, _chosen_by(divided, name, infos), f"chose the model's epoch or weights. {advice}"
     )
 
 
@@ -67,7 +66,7 @@ def images_to_fit_on(
     advice = "Give other images. Those of split='test' will do, but are then no longer a test."
     held_out = _without(
         _not_learned(divided, name, [info]),
-        _chosen_by(info, [info], divided, name),
+        _chosen_by(divided, name, [info]),
         f"chose the model's epoch or weights, so what is fitted on them would be too hopeful. {advice}",
     )
     return replace(held_out, samples=random.Random(0).sample(held_out.samples, len(held_out.samples)))
@@ -87,8 +86,7 @@ def calibrated_on(predictor: Predictor, samples: Sequence[Sample]) -> Predictor:
 
 def unseen_by(infos: Sequence[ModelInfo], dataset: LabelledData, split: str) -> list[Sample]:
     """Those of a split that none of the models learned from or was chosen on."""
-    seen = ModelInfo().having_seen(*infos)
-    known = _learned(dataset, split, infos) | _chosen_by(seen, infos, dataset, split)
+    known = _learned(dataset, split, infos) | _chosen_by(dataset, split, infos)
     return [sample for sample in dataset.splits[split] if id(sample) not in known]
 
 
@@ -102,7 +100,7 @@ def as_it_was_divided(dataset: LabelledData, infos: Sequence[ModelInfo], split: 
     if not _is_undivided(dataset):
         return dataset
     samples = [sample for part in dataset.splits.values() for sample in part]
-    learned = _among(ModelInfo().having_seen(*infos).learned_from, samples)
+    learned = _among(all_of(info.learned_from for info in infos), samples)
     sides = {
         name: [s for s in samples if (id(s) in learned) == (name == "train")] for name in ("train", "val")
     }
@@ -138,7 +136,7 @@ def _split_called(asked: str | None, dataset: LabelledData, usual: Sequence[str]
 def _learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> set[int]:
     """A model without a record is taken to have learned the data's own training images."""
     samples, training = dataset.splits[split], dataset.splits.get("train", []) if split != "train" else []
-    learned = _among(ModelInfo().having_seen(*infos).learned_from, samples)
+    learned = _among(all_of(info.learned_from for info in infos), samples)
     if not all(info.records_all_it_learned for info in infos):
         learned |= _among(SeenImages.of(digests_of(training)), samples)
     return learned
@@ -153,13 +151,13 @@ def _not_learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) 
     return _without(everything, learned, "are ones that the model was trained on. Give others.")
 
 
-def _chosen_by(seen: ModelInfo, infos: Sequence[ModelInfo], dataset: LabelledData, split: str) -> set[int]:
+def _chosen_by(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> set[int]:
     samples = dataset.splits[split]
     if split in ("val", UNSPLIT) and any(
         i.chosen_by is None and i.chosen_on == dataset.fingerprint for i in infos
     ):
         return set(map(id, samples))
-    return _among(seen.chosen_by, samples)
+    return _among(all_of(info.chosen_by for info in infos), samples)
 
 
 def _among(record: SeenImages | None, samples: Sequence[Sample]) -> set[int]:
