@@ -100,11 +100,16 @@ def fit_predictor(
     return info.with_changes(calibration=calibration, calibrated_on=None).attach_to(predictor)
 
 
+def next_provable_risk(calibration: Mapping[str, Any]) -> Mapping[str, float] | None:
+    """The row of the lowest risk above the one asked for at which any input is accepted."""
+    higher = (row for row in calibration["accepted_by_risk"] if row["risk"] > calibration["risk"])
+    return next((row for row in higher if row["accepted"]), None)
+
+
 def what_can_be_proved(calibration: Mapping[str, Any]) -> str:
     """The next step, for a predictor that accepts nothing."""
-    for row in calibration["accepted_by_risk"]:
-        if row["accepted"] and row["risk"] > calibration["risk"]:
-            return f"Add validation data, or pass risk={row['risk']}, which accepts {row['accepted']:.0%}."
+    if row := next_provable_risk(calibration):
+        return f"Add validation data, or pass risk={row['risk']}, which accepts {row['accepted']:.0%}."
     return f"Nor do they prove a risk of {_USUAL_RISKS[-1]:.0%}. Check the labels and the preprocessing."
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from branchify.decide.calibrate import next_provable_risk
 from branchify.metrics.evaluation import Evaluation
 from branchify.report import tables
 
@@ -30,8 +31,7 @@ def promises_in_words(calibration: tables.Document) -> str:
 def why_nothing_is_accepted(calibration: tables.Document) -> str:
     if calibration["accepted"] or not calibration["risk"]:
         return ""
-    provable = (row for row in calibration["accepted_by_risk"] if row["risk"] > calibration["risk"])
-    row = next((row for row in provable if row["accepted"]), None)
+    row = next_provable_risk(calibration)
     instead = f" A risk of {100 * row['risk']:g}% would accept {row['accepted']:.0%}." if row else ""
     return f"It accepts no image, since these do not prove a risk of {100 * calibration['risk']:g}%.{instead}"
 
