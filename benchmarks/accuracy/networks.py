@@ -6,12 +6,7 @@ from torch import Tensor, nn
 
 
 def small_resnet(num_classes: int) -> nn.Module:
-    """1.5 M parameters: far more than it takes to learn a few thousand photos by heart."""
-    return ResNet(BasicBlock, (1, 1, 2, 1), num_classes, channels=(32, 64, 128, 256))
-
-
-def quick_resnet(num_classes: int) -> nn.Module:
-    """Its stem cuts the image into patches, which a CPU does quickly."""
+    """1.2 M parameters, for a few thousand photos. A stem that cuts patches is quick on a CPU."""
     model = ResNet(BasicBlock, (1, 1, 1, 1), num_classes, channels=(32, 64, 128, 256))
     model.conv1, model.maxpool = nn.Conv2d(3, model.bn1.num_features, 4, 4, bias=False), nn.Identity()
     return model
@@ -27,7 +22,7 @@ def _two_convs(inputs: int, outputs: int) -> nn.Sequential:
 class UNet(nn.Module):
     """Four levels, each twice as wide as the last."""
 
-    def __init__(self, num_classes: int, width: int = 32) -> None:
+    def __init__(self, num_classes: int, width: int = 16) -> None:
         super().__init__()
         self.down1 = _two_convs(3, width)
         self.down2 = nn.Sequential(nn.MaxPool2d(2), _two_convs(width, 2 * width))

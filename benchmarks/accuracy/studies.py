@@ -52,13 +52,11 @@ def _split_at(stage: str) -> Arm:
 # A teacher may help a plain model as much, so that gets one too.
 _TAUGHT = (Arm("branched, taught", BRANCHED, is_taught=True), Arm("plain, taught", PLAIN, is_taught=True))
 
-_RESNET = "benchmarks.accuracy.networks:small_resnet"
-# The branches' losses are summed, which gives their trunk three times the gradient. Hence the rate of 0.3.
-_FOR_PAPER = (Setting(0.1, 5e-4), Setting(0.3, 5e-4), Setting(0.1, 5e-3), Setting(0.03, 0.02))
-_FOR_QUICK = (Setting(0.1, 5e-4), Setting(0.1, 5e-3), Setting(0.03, 0.02))
-_FOR_STRONG = (Setting(0.1, 2e-3), Setting(0.3, 2e-4), Setting(0.1, 5e-3), Setting(0.03, 5e-3))
-_FOR_FINETUNING = (Setting(1e-3, 0.01), Setting(3e-4, 0.01), Setting(1e-4, 0.01), Setting(1e-3, 0.5))
-_FOR_MASKS = (Setting(3e-3, 0.05), Setting(1e-3, 0.05), Setting(0.01, 0.05), Setting(3e-3, 0.5))
+_RESNET, _UNET = (f"benchmarks.accuracy.networks:{name}" for name in ("small_resnet", "UNet"))
+_FOR_PAPER = (Setting(0.1, 5e-4), Setting(0.1, 5e-3), Setting(0.03, 0.03))
+_FOR_STRONG = (Setting(0.1, 2e-3), Setting(0.03, 0.01))
+_FOR_FINETUNING = (Setting(1e-3, 0.01), Setting(3e-4, 0.01))
+_FOR_MASKS = (Setting(3e-3, 0.05), Setting(0.01, 0.05))
 
 
 def _paper(data: str, epochs: int, *trials: Arm) -> Study:
@@ -66,41 +64,33 @@ def _paper(data: str, epochs: int, *trials: Arm) -> Study:
     return Study("paper", data, _RESNET, keywords, _FOR_PAPER, trials)
 
 
-def _quick(data: str, epochs: int) -> Study:
-    """The paper's recipe at a size that one CPU core can train."""
-    keywords = {"recipe": "cifar", "epochs": epochs, "input_size": (3, 48, 48), "precision": "bf16-mixed"}
-    return Study("quick", data, "benchmarks.accuracy.networks:quick_resnet", keywords, _FOR_QUICK)
-
-
 def _strong(data: str, epochs: int) -> Study:
     keywords = {"recipe": "strong", "epochs": epochs, "input_size": (3, 64, 64)}
     return Study("strong", data, _RESNET, keywords, _FOR_STRONG)
 
 
-def _finetune(data: str, *trials: Arm) -> Study:
-    keywords = {"recipe": "finetune", "pretrained": True, "input_size": (3, 128, 128)}
-    return Study("finetune", data, "resnet18.a1_in1k", keywords, _FOR_FINETUNING, trials)
+def _finetune(data: str, epochs: int) -> Study:
+    keywords = {"recipe": "finetune", "pretrained": True, "epochs": epochs, "input_size": (3, 128, 128)}
+    return Study("finetune", data, "resnet18.a1_in1k", keywords, _FOR_FINETUNING)
 
 
 CAMVID = Study(
     "masks",
     "camvid",
-    "benchmarks.accuracy.networks:UNet",
-    {"recipe": "adamw", "input_size": (3, 96, 128)},
+    _UNET,
+    {"recipe": "adamw", "epochs": 25, "batch_size": 8, "input_size": (3, 72, 96)},
     _FOR_MASKS,
-    (_weighted(0),),
     labels={"images": "train", "masks": "trainannot", "ignore_index": 11},
     risk=0.4,  # an image's error is 1 - Dice, over all its classes
 )
 
 # The most important come first, since a deadline leaves the last ones undone.
 STUDIES = (
-    _paper("clothing", 50, _weighted(0), _weighted(3), _split_at("layer2"), _split_at("layer4"), *_TAUGHT),
-    _finetune("clothing", _weighted(1), _split_at("layer4"), _split_at("layer3"), *_TAUGHT),
+    _paper("clothing", 40),
+    _finetune("trashnet", 4),
     CAMVID,
-    _paper("trashnet", 80),
-    _finetune("trashnet"),
-    _strong("clothing", 100),
-    _strong("trashnet", 150),
-    _quick("clothing", 40),
+    _paper("trashnet", 50, _weighted(0), _split_at("layer2"), *_TAUGHT),
+    _finetune("clothing", 3),
+    _strong("trashnet", 80),
+    _strong("clothing", 50),
 )

@@ -33,6 +33,7 @@ def train(job: Job, folder: Path, out: Path, **changes: Any) -> branchify.Traini
         n=1 if job.arm.base == PLAIN else None,
         seed=job.seed,
         validate_every=10_000,  # only after the last epoch, which is the result
+        precision="bf16-mixed",
         workers=0,
         resume=True,
         **keywords,
