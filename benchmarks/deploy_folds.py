@@ -20,8 +20,8 @@ RECIPE = {
     "lr": 1e-3,
     "precision": "bf16-mixed",
 }
-# How many photos the folds share, how many `deploy` gets, and how many score its file.
-SHARED, FOR_DEPLOY, FOR_TEST = 750, 1000, 777
+# How many photos `deploy` gets, and how many score its file. The folds share the rest.
+FOR_DEPLOY, FOR_TEST = 1000, 777
 SETS = ("trashnet", "clothing")
 
 
@@ -46,10 +46,11 @@ def shared_photos(data: Path, work: Path, name: str) -> list[Path]:
     """Puts the others in aside/val and aside/test."""
     photos = sorted((data / name).rglob("*.jpg"))
     random.Random(0).shuffle(photos)
+    shared = len(photos) - FOR_DEPLOY - FOR_TEST
     if not (work / name / "aside").exists():
-        copy_to(work / name / "aside" / "val", photos[SHARED:][:FOR_DEPLOY])
-        copy_to(work / name / "aside" / "test", photos[SHARED + FOR_DEPLOY :][:FOR_TEST])
-    return photos[:SHARED]
+        copy_to(work / name / "aside" / "val", photos[shared:-FOR_TEST])
+        copy_to(work / name / "aside" / "test", photos[-FOR_TEST:])
+    return photos[:shared]
 
 
 def folds(data: Path, work: Path, name: str, count: int = FOLDS) -> list[Path]:
