@@ -16,11 +16,12 @@ from torch.utils._pytree import tree_leaves
 import branchify
 from benchmarks import record
 from benchmarks.accuracy.networks import UNet
+from benchmarks.accuracy.studies import CAMVID
 from benchmarks.targets import Target, list_targets
 
 RESULTS = record.RESULTS / "training-memory.json"
 BATCH = 8
-OWN_UNET = Target("own", lambda: UNet(num_classes=11), (3, 96, 128), (3, 32, 32))  # as for CamVid
+OWN_UNET = Target("own", lambda: UNet(num_classes=11), CAMVID.keywords["input_size"], (3, 32, 32))
 NETWORKS = (
     "own:UNet",
     "torchvision:deeplabv3_resnet50",

@@ -20,6 +20,7 @@ class Arm:
     base: str
     keywords: dict[str, Any] = field(default_factory=dict)  # of `train`
     is_taught: bool = False  # by the study's deep ensemble
+    has_own_samples: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def _split_at(stage: str) -> Arm:
 
 # A teacher may help a plain model as much, so that gets one too.
 _TAUGHT = (Arm("branched, taught", BRANCHED, is_taught=True), Arm("plain, taught", PLAIN, is_taught=True))
+
+_OWN_SAMPLES = Arm("own samples for each branch", BRANCHED, has_own_samples=True)
 
 _RESNET, _UNET = (f"benchmarks.accuracy.networks:{name}" for name in ("small_resnet", "UNet"))
 _FOR_PAPER = (Setting(0.1, 5e-4), Setting(0.1, 5e-3), Setting(0.03, 0.03))
@@ -89,7 +92,7 @@ STUDIES = (
     _paper("clothing", 40),
     _finetune("trashnet", 4),
     CAMVID,
-    _paper("trashnet", 50, _weighted(0), _split_at("layer2"), *_TAUGHT),
+    _paper("trashnet", 50, _weighted(0), _split_at("layer2"), _OWN_SAMPLES, *_TAUGHT),
     _finetune("clothing", 3),
     _strong("trashnet", 80),
     _strong("clothing", 50),

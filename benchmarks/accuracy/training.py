@@ -1,5 +1,6 @@
 """One job, in a worker's process: train, and keep what the model said of each image."""
 
+from contextlib import nullcontext
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 import branchify
 from benchmarks import record
 from benchmarks.accuracy.jobs import Job, Outcome, Work
+from benchmarks.accuracy.own_samples import with_own_samples
 from benchmarks.accuracy.studies import DEEP, PLAIN
 from branchify._utils.introspect import best_device
 from branchify.core.info import ModelInfo
@@ -54,7 +56,8 @@ def perform(job: Job, folder: Path, work: Work) -> None:
         work.keep(job, about | {"test": _tested(ensemble, job, folder)})
         return
     try:
-        result = train(job, folder, work.run_of(job), teacher=ensemble)
+        with with_own_samples() if job.arm.has_own_samples else nullcontext():
+            result = train(job, folder, work.run_of(job), teacher=ensemble)
     except branchify.BranchifyError as error:
         if "is not finite" not in str(error):
             raise
