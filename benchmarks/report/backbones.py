@@ -18,6 +18,5 @@ def kept() -> str:
         for row in rows
     ]
     header = ["Model", "Score, images", "Images to fit", "Split", "Branched", "Variance explained"]
-    missing = ", ".join(f"`{name}`" for name in backbones.CLIENTS if not record.find(rows, {"model": name}))
-    notes = f"Measured with {measured_on(rows)}." + f" Not yet run: {missing}." * bool(missing)
+    notes = f"Measured with {measured_on(rows)}."
     return f"{table([*header, 'Source', 'Fitted', 'Inherited, not fitted'], lines)}\n\n{notes}"

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from benchmarks import record
 
-BLUE, ORANGE, GREY = "#0072b2", "#e69f00", "#666666"
+BLUE, ORANGE = "#0072b2", "#e69f00"
 
 
 def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from random import Random
 from typing import Any
 
 from torch import nn
@@ -95,7 +94,5 @@ def _fitting_data(
     # Images that chose the epoch flatter the whole model, which only makes these steps more cautious.
     info = model.info.with_changes(chosen_by=None, chosen_on=None)
     samples = images_to_fit_on(dataset, options.data, info, options.split).samples
-    if options.int8:  # its first images set the ranges, and a folder gives them class by class
-        samples = Random(0).sample(samples, len(samples))
     batches = partial(model.batches, samples, model.classes_in(dataset, options.class_order))
     return batches, SeenImages.of(digests_of(samples))

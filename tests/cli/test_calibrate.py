@@ -116,12 +116,13 @@ def test_a_service_without_torch_decides_as_the_predictor_does(command, home, ru
         assert not accept or answer["confidence"] == pytest.approx(confidence.item(), abs=1e-3)
 
 
-def test_export_fits_an_early_exit(command, home, run, tmp_path):
-    file = tmp_path / "quick.onnx"
-    status, out, _ = command("export", run, "--early-exit", "--data", home / "fresh", "--out", file, "--json")
+@pytest.mark.parametrize(("flags", "inputs"), [((), 90), pytest.param(("--int8",), 45, marks=pytest.mark.zoo)])
+def test_export_fits_an_early_exit(flags, inputs, command, home, run, tmp_path):
+    file, data = tmp_path / "quick.onnx", home / "fresh"
+    status, out, _ = command("export", run, "--early-exit", *flags, "--data", data, "--out", file, "--json")
     fitted = json.loads(out)["early_exit"]
     assert status == 0 and fitted["macs"] < 0.9
-    assert fitted["inputs"] == 90 and fitted["accuracy"] >= fitted["ensemble_accuracy"] - 0.002
+    assert fitted["inputs"] == inputs and fitted["accuracy"] >= fitted["ensemble_accuracy"] - 0.002
     quick = open_model(file)
     assert quick(inputs_for(quick, [home / "fresh/red/0.png"])).argmax() == 2
 

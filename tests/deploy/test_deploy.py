@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from sklearn.metrics import average_precision_score
 from torch import nn
 
 import branchify
@@ -123,6 +124,36 @@ def test_numbers_from_a_module_with_its_own_layers_get_int8_alone(root, tmp_path
     result = branchify.deploy(model, tmp_path / "val.csv", tmp_path / "m.onnx")
     assert [each.name for each in result.candidates] == ["model 1", "model 1, INT8"]
     assert result.calibration is None and result.served["scores"]["rmse"] == pytest.approx(1, abs=0.05)
+
+
+def test_tags_are_judged_by_mean_average_precision(root, tmp_path):
+    files = sorted((root / "photos" / "test").glob("*/*"))
+    model = described(colour_net(), task=Task("multilabel"))
+    tags = torch.tensor([[name in (file.parent.name, "red") for name in COLOURS] for file in files])
+    tags[::2, 0] = False
+    rows = [f"{file},{','.join(map(str, own))}" for file, own in zip(files, tags.int().tolist(), strict=True)]
+    (tmp_path / "val.csv").write_text("\n".join([f"image,{','.join(COLOURS)}", *rows]))
+    result = branchify.deploy(model, tmp_path / "val.csv", tmp_path / "m.onnx")
+    assert [each.name for each in result.candidates] == ["model 1", "model 1, INT8"]
+    assert result.calibration is None and result.chosen.main_score == "mean_average_precision"
+    # `evaluate` leaves out the images that chose, so it scores those that reported.
+    found = branchify.evaluate(result.out, tmp_path / "val.csv")
+    expected = average_precision_score(found.labels, found.logits)
+    assert result.served["scores"]["mean_average_precision"] == pytest.approx(expected) != 1
+
+
+def test_masks_are_judged_by_dice(tmp_path):
+    random = np.random.default_rng(0)
+    for index in range(40):
+        mask = random.integers(3, size=(10, 10), dtype=np.uint8)
+        for folder, pixels in (("images", 255 * np.eye(3, dtype=np.uint8)[mask]), ("masks", mask)):
+            (tmp_path / "val" / folder).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / "val" / folder / f"{index}.png")
+    right, wrong = (described(pixel_net(), ("0", "1", "2")) for _ in range(2))
+    wrong[0].weight.data = wrong[0].weight.data.roll(1, 0)
+    result = branchify.deploy([wrong, right], tmp_path / "val", tmp_path / "m.onnx")
+    assert result.calibration is None and result.chosen.model == "model 2"
+    assert (result.first_model["scores"]["dice"], result.served["scores"]["dice"]) == (0, 1)
 
 
 def test_masks_without_labels_are_held_to_their_pixels(root, tmp_path):
