@@ -12,17 +12,11 @@ import branchify
 
 FOLDS = 3
 MODEL = "resnet18.a1_in1k"
-RECIPE = {
-    "pretrained": True,
-    "n": 1,
-    "input_size": (3, 96, 96),
-    "epochs": 3,
-    "lr": 1e-3,
-    "precision": "bf16-mixed",
-}
+RECIPE = {"pretrained": True, "n": 1, "input_size": (3, 96, 96), "lr": 1e-3, "precision": "bf16-mixed"}
+EPOCHS = {"trashnet": 8, "clothing": 3}  # about as many steps for each
 # How many photos `deploy` gets, and how many score its file. The folds share the rest.
 FOR_DEPLOY, FOR_TEST = 1000, 777
-SETS = ("trashnet", "clothing")
+SETS = tuple(EPOCHS)
 
 
 def copy_to(folder: Path, photos: list[Path]) -> None:
@@ -36,8 +30,9 @@ def trained(run: Path, train: list[Path], val: list[Path], seed: int) -> Path:
         data = run.with_name(f"{run.name}-data")
         copy_to(data / "train", train)
         copy_to(data / "val", val)
+        epochs = EPOCHS[run.parent.name]
         branchify.train(
-            MODEL, data, run, seed=seed, validate_every=RECIPE["epochs"], overwrite=True, **RECIPE
+            MODEL, data, run, seed=seed, epochs=epochs, validate_every=epochs, overwrite=True, **RECIPE
         )
     return run
 

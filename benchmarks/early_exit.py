@@ -3,9 +3,9 @@
     python -m benchmarks.early_exit accuracy DATA WORK [--only NAME] [--bf16]
     python -m benchmarks.early_exit times DATA WORK [--only NAME] [--bf16]
 
-DATA holds imagenet/val and trashnet, in class folders. WORK keeps the folds, the networks' outputs and the
-ONNX files, so a second call is quick. The images are halved at random, and each half is scored with the exits
-that the other half chose.
+DATA holds imagenet/val, trashnet and clothing. WORK keeps the folds, the networks' outputs and the ONNX
+files, so a second call is quick. The images are halved at random, and each half is scored with the exits that
+the other half chose.
 """
 
 import copy
@@ -37,7 +37,7 @@ from branchify.nn.early_exit import EarlyExit, margin, run_stages
 from branchify.workflows.stack.members import open_members
 
 RESULTS = record.RESULTS / "early-exit.json"
-RESNET50, RESNET18, STACK = "resnet50.a1_in1k", "resnet18.a1_in1k", "three folds"
+RESNET50, RESNET18 = "resnet50.a1_in1k", "resnet18.a1_in1k"
 OTHERS = (
     RESNET18,
     "mobilenetv3_small_100.lamb_in1k",
@@ -196,8 +196,8 @@ def behind(small: Subject, large: Subject) -> Subject:
 
 
 def study_of(name: str, setup: Setup) -> Study:
-    if name == STACK:
-        return study_of_folds(setup)
+    if name in deploy_folds.SETS:
+        return study_of_folds(name, setup)
     network = pretrained(name, setup)
     arms = [Arm("early exit", network, MAX_DROP)]
     if name == RESNET50:
@@ -210,12 +210,12 @@ def study_of(name: str, setup: Setup) -> Study:
     return Study(network, network, arms)
 
 
-def study_of_folds(setup: Setup) -> Study:
-    members = open_members(deploy_folds.folds(setup.data, setup.work, "trashnet"))
+def study_of_folds(photos: str, setup: Setup) -> Study:
+    members = open_members(deploy_folds.folds(setup.data, setup.work, photos))
     info = members.info
-    images = images_in(setup.work / "trashnet" / "aside", list(info.class_names), info.preprocessing)
+    images = images_in(setup.work / photos / "aside", list(info.class_names), info.preprocessing)
     stack, first, average = (
-        Subject(name, model.eval(), images, setup)
+        Subject(f"{photos} {name}", model.eval(), images, setup)
         for name, model in [
             ("stack", members.stack()),
             ("first fold", members.load(members.files[0])),
@@ -226,7 +226,6 @@ def study_of_folds(setup: Setup) -> Study:
     arms = [
         Arm("the stack", stack),
         Arm("early exit", stack, MAX_DROP),
-        Arm("early exit", stack, 0.005),
         Arm("early exit without labels", stack, UNLABELLED_DROP, labelled=False),
         Arm("control: one member", first),
         Arm("control: averaged weights", average),
@@ -309,7 +308,7 @@ def times_of(arm: Arm, study: Study, routes: list[record.Row], seconds: float) -
 def update(setup: Setup, only: list[str] | None, measure: Callable[..., record.Row]) -> None:
     torch.set_num_threads(1)
     setup.work.mkdir(parents=True, exist_ok=True)
-    for name in only or (RESNET50, STACK, *OTHERS):
+    for name in only or (RESNET50, *deploy_folds.SETS, *OTHERS):
         study = study_of(name, setup)
         for arm in study.arms:
             rows = record.read(RESULTS) if RESULTS.exists() else []
