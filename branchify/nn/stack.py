@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from branchify._utils.pickling import stored
-from branchify.core.answer import Answer, Answering
+from branchify.core.answer import Answer, Answering, without_thresholds
 from branchify.core.info import ModelInfo
 from branchify.core.outputs import main_output, map_outputs, stack_members, with_batch_axis
 from branchify.core.task import Task, TaskKind
@@ -30,7 +30,7 @@ class Stack(Answering):
     def __init__(self, members: Iterable[nn.Module], weights: Tensor, task: Task | None = None) -> None:
         """`task` is the members'. By default it is what the first records, or shows when it runs."""
         super().__init__()
-        self.members = nn.ModuleList(members)
+        self.members = nn.ModuleList(map(without_thresholds, members))  # those would not hold for the mix
         self.register_buffer("weights", weights)
         self.kind = None
         if (first := next(iter(self.members), None)) is not None:

@@ -19,6 +19,13 @@ def test_a_stack_is_the_log_of_the_weighted_mean_of_probabilities(tmp_path):
     torch.testing.assert_close(stack(x, members=True)[1], models[1](x))
 
 
+def test_a_stack_of_predictors_mixes_the_networks_inside():
+    models, inputs = [nn.Linear(4, 3) for _ in range(2)], torch.randn(50, 4)
+    predictors = [branchify.calibrate(model, [inputs], risk=None, coverage=None) for model in models]
+    expected = sum(model(inputs).softmax(1) for model in models) / 2
+    torch.testing.assert_close(branchify.Stack(predictors, torch.tensor([0.5, 0.5]))(inputs).exp(), expected)
+
+
 def test_a_stack_of_ensembles_survives_saving(tmp_path, ensemble, images):
     other = copy.deepcopy(ensemble)
     nn.init.normal_(other.branches[0].fc.weight)
