@@ -50,7 +50,7 @@ def stack_of(models: list[nn.Module]) -> nn.Module:
 
 def perform(job: Job, folder: Path, work: Work) -> None:
     about = {"environment": record.environment("lightning") | {"device": describe_device(best_device())}}
-    members = [branchify.load(work.run_of(member)) for member in job.members]
+    members = [branchify.load(work.run_of(member) / "model.safetensors") for member in job.members]
     ensemble = stack_of(members) if members else None
     if job.arm.name == DEEP:
         work.keep(job, about | {"test": _tested(ensemble, job, folder)})
