@@ -70,7 +70,7 @@ def fit_predictor(
     _take_on(predictor, acceptance, evidence.has_energy, device)
     if has_labels:  # without them, `confidence` is the top probability
         predictor.temperature = calibrating_temperature(logits, labels)
-        _fit_confidence(predictor, acceptance.scores.sureness, ~evidence.is_wrong)
+        _fit_confidence(predictor, acceptance.sureness.values, ~evidence.is_wrong)
     thresholds = predictor.set_thresholds.cpu()
     if coverage is not None:
         thresholds = sets.fit_set_thresholds(logits, labels, coverage, per_class, info.class_names)
@@ -88,7 +88,7 @@ def fit_predictor(
         "accepted": acceptance.share,
         "accepted_by_risk": _accepted_by_risk(evidence, risk, turn_away) if has_labels else [],
         "set_size": set_sizes.double().mean().item(),
-        "novelty": list(mean_and_spread(acceptance.scores.novelty)),  # by which `evaluate` knows this data
+        "novelty": list(mean_and_spread(evidence.novelty_as_predicted())),  # `evaluate` knows this data by it
     }
     if acceptance.accept_threshold == inf:
         errors = evidence.is_wrong.double().mean()
@@ -180,16 +180,16 @@ def _evidence(predictor: Predictor, batches: Batches, task: Task, has_labels: bo
 
 
 def _take_on(predictor: Predictor, acceptance: Acceptance, has_energy: bool, device: torch.device) -> None:
-    scores = acceptance.scores
-    predictor.score, predictor.score_temperature = scores.kind, scores.temperature
+    sureness, novelty = acceptance.sureness, acceptance.novelty
+    predictor.score, predictor.score_temperature = sureness.kind, sureness.temperature
     predictor.accept_threshold = acceptance.accept_threshold
     predictor.known_threshold = acceptance.known_threshold
     predictor.novelty_is_energy, predictor.novelty_temperature = has_energy, 1.0
-    predictor.novelty_mean, predictor.novelty_std = scores.novelty_mean, scores.novelty_std
-    if scores.known_features is None:
+    predictor.novelty_mean, predictor.novelty_std = novelty.mean, novelty.std
+    if novelty.known_features is None:
         predictor.feature_paths = ()
     else:
-        predictor.known_features = scores.known_features.eval().to(device)
+        predictor.known_features = novelty.known_features.eval().to(device)
 
 
 def _accepted_by_risk(

@@ -18,7 +18,7 @@ from branchify.core.task import Task
 from branchify.decide.acceptance import Evidence
 from branchify.decide.unknown import fit_known_features
 from branchify.engines.onnx_files import open_onnx
-from branchify.nn.known_features import KnownFeatures
+from branchify.nn.known_features import KnownFeatures, distances_from_the_others
 from branchify.report.summary import promises_in_words
 from tests.support import SMALL
 
@@ -67,7 +67,7 @@ def test_the_stated_share_is_turned_away_and_the_risk_holds_for_the_rest(share):
 
 def test_being_very_sure_does_not_lower_the_novelty():
     features = draw(100)[0]
-    known = fit_known_features(features, energy := torch.randn(100))
+    known, _ = fit_known_features(features, energy := torch.randn(100), torch.arange(100))
     usual, very_sure = (known(features, energy.mean() - gap) for gap in (0, 10))
     torch.testing.assert_close(very_sure, usual)
 
@@ -86,11 +86,25 @@ def test_the_risk_is_proved_for_the_known_inputs_and_not_for_all():
 def test_the_distance_is_scikit_learns_mahalanobis():
     known, new = draw(100)[0], torch.cat([draw(20)[0], of_another_kind(20)])
     covariance = F.normalize(known).T.cov().double()
-    ridge = 0.3 * covariance.trace() / WIDTH
+    ridge = 0.1 * covariance.trace() / WIDTH
     inverse = ridge * torch.linalg.inv(covariance + ridge * torch.eye(WIDTH))
     search = NearestNeighbors(n_neighbors=1, metric="mahalanobis", metric_params={"VI": inverse.numpy()})
     expected = search.fit(F.normalize(known).numpy()).kneighbors(F.normalize(new).numpy())[0][:, 0]
-    assert KnownFeatures(known).distance(new).tolist() == pytest.approx(expected, rel=1e-3)
+    fitted = KnownFeatures(known)
+    floor = fitted.distance(known).square().mean()
+    assert (fitted.distance(new).square() - floor).sqrt().tolist() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("width", [WIDTH, 200])
+def test_a_known_input_is_measured_as_if_it_had_been_left_out(width):
+    known = 1 + torch.randn(100, width)
+    expected = [KnownFeatures(known[torch.arange(100) != row]).distance(known[[row]]) for row in range(100)]
+    torch.testing.assert_close(distances_from_the_others(known), torch.cat(expected), rtol=0.01, atol=0)
+
+
+def test_copies_among_the_validation_inputs_do_not_make_new_ones_unknown():
+    decision = calibrate(classifier(), [draw(300)] * 3, risk=None)(draw(2000)[0])
+    assert decision.known.float().mean().item() == pytest.approx(0.95, abs=0.03)
 
 
 def test_a_thousand_classes_and_wide_features_add_under_four_megabytes():
@@ -108,8 +122,9 @@ def test_a_risk_out_of_reach_names_one_that_is_within_it():
     assert f"risk={first['risk']}," in str(caught[0].message)
     assert f"of {first['risk']:.0%} would accept" in promises_in_words(ModelInfo.of(predictor).calibration)
     for row in rows[rows.index(first) :]:
-        accepted = calibrate(classifier(), data, risk=row["risk"])(data[0][0]).accept
-        assert accepted.double().mean().item() == pytest.approx(row["accepted"])
+        predictor = calibrate(classifier(), data, risk=row["risk"])
+        assert ModelInfo.of(predictor).calibration["accepted"] == row["accepted"]
+        assert predictor(draw(2000)[0]).accept.double().mean() == pytest.approx(row["accepted"], abs=0.08)
 
 
 def test_a_share_that_is_no_share_is_refused():
