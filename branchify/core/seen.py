@@ -66,13 +66,18 @@ def digests_of_inputs(inputs: Tensor) -> list[int]:
 
 
 def without_seen(batches: Iterable[Batch], chosen_by: SeenImages | None) -> Iterator[Batch]:
-    """Leaves out the inputs that chose a model's weights or exits, and says how many."""
-    kept = left_out = 0
+    """Leaves out the inputs that chose a model's weights or exits, and says how many. Copies count once."""
+    kept, left_out = set[int](), 0
     for batch in batches:
-        if chosen_by and any(is_seen := chosen_by.holds(digests_of_inputs(batch.inputs))):
-            is_new, left_out = ~torch.tensor(is_seen), left_out + sum(is_seen)
-            batch = Batch(batch.inputs[is_new], None if batch.labels is None else batch.labels[is_new])
-        kept += len(batch.inputs)
+        digests, rows = digests_of_inputs(batch.inputs), []
+        is_seen = chosen_by.holds(digests) if chosen_by else [False] * len(digests)
+        left_out += sum(is_seen)
+        for row, digest in enumerate(digests):
+            if not is_seen[row] and digest not in kept:
+                kept.add(digest)
+                rows.append(row)
+        if len(rows) < len(digests):
+            batch = Batch(batch.inputs[rows], None if batch.labels is None else batch.labels[rows])
         yield batch
     if left_out and not kept:
         raise BranchifyError(

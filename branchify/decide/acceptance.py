@@ -93,6 +93,7 @@ class Evidence:
         return (by_rows(known, self.features, self.energy) - self._novelty.mean) / self._novelty.std
 
     def _count_for_shaping(self, needed: int) -> int:
+        """Twice what the risk needs is kept to test it, since only the accepted inputs count there."""
         count = len(self.labels)
         return max(min(round(_SHAPING_SHARE * count), _MOST_FOR_SHAPING, count - 2 * needed), 0)
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from branchify._utils.rows import by_rows
-from branchify.nn.known_features import KnownFeatures, distances_from_the_others
+from branchify.decide.distance_if_new import DistanceIfNew
+from branchify.nn.known_features import KnownFeatures
 
 _FEWEST_KNOWN = 4  # with fewer, the spread of their distances is mostly noise
 _MOST_KNOWN = 512
@@ -23,23 +24,15 @@ def fit_known_features(
     Too few different inputs give None, and their energy.
     """
     most = min(_MOST_KNOWN, max(_MOST_VALUES // features.shape[1], _FEWEST_KNOWN))
-    # An input is at no distance from itself or a copy, so it is measured from the others.
-    held = features[order[:most]].unique(dim=0)
-    if len(held) < _FEWEST_KNOWN:
+    held = features[order[:most]]
+    if len(held.unique(dim=0)) < _FEWEST_KNOWN:
         return None, energy
     known = KnownFeatures(held)
-    of_held = dict(zip(map(_as_key, held), distances_from_the_others(held).tolist(), strict=True))
-    of_all = zip(features, by_rows(known.distance, features).tolist(), strict=True)
-    distances = torch.tensor([of_held.get(_as_key(row), distance) for row, distance in of_all])
-
+    distances = by_rows(DistanceIfNew(known, held), features)
     mean, spread = mean_and_spread(energy)
     known.scale = spread / mean_and_spread(distances)[1] / _WEIGHT_OF_ENERGY
     known.least_energy = mean  # some networks are surest of what they have never seen
     return known, known.novelty(distances, energy)
-
-
-def _as_key(row: Tensor) -> bytes:
-    return row.numpy().tobytes()
 
 
 def count_to_turn_away(count: int, share: float | None) -> int:

@@ -42,27 +42,29 @@ def calibrated_scores(decisions: Tally, promised: dict[str, Any]) -> Row:
         "brier": mean("brier"),
         "accepted": mean("accept"),
         "unknown": 1 - mean("known") if "known" in decisions else None,
+        "unknown_interval": share_interval(~decisions["known"]) if "known" in decisions else None,
         "promised_unknown": promised.get("turn_away"),
+        "most_unknown": 1 - _least_share(1 - (promised.get("turn_away") or 0), promised),
         "risk": accepted_errors.double().mean().item() if accepts_any else None,
         "risk_interval": share_interval(accepted_errors) if accepts_any else None,
         "promised_risk": promised.get("risk"),
         "coverage": mean("covered"),
         "coverage_interval": share_interval(decisions["covered"]),
         "promised_coverage": promised.get("coverage"),
-        "least_coverage": _least_coverage(promised),
+        "least_coverage": _least_share(promised.get("coverage"), promised),
         "set_size": mean("set_size"),
         "on_calibration_data": _is_calibration_data(decisions["novelty"], promised),
     }
 
 
-def _least_coverage(promised: dict[str, Any]) -> float:
-    """Coverage is promised on average. One calibration's own is drawn from a beta distribution around it."""
+def _least_share(share: float | None, promised: dict[str, Any]) -> float:
+    """A share is promised on average. One calibration's own is drawn from a beta distribution around it."""
     from scipy.stats import beta
 
-    if not (coverage := promised.get("coverage")):
-        return 0.0
+    if not share or share == 1:
+        return share or 0.0
     draws = promised["inputs"] + 1
-    return float(beta.ppf(LEVEL / 2, coverage * draws, (1 - coverage) * draws))
+    return float(beta.ppf(LEVEL / 2, share * draws, (1 - share) * draws))
 
 
 def _is_calibration_data(novelty: Tensor, promised: dict[str, Any]) -> bool:

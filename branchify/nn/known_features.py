@@ -18,18 +18,19 @@ class KnownFeatures(nn.Module):
 
     centre: Tensor  # taken off first, so that rounding stays small where all features are alike
     directions: Tensor  # in which known inputs vary, and a gap counts for less
-    weight: Tensor  # with `bias`, the terms of each squared distance that depend on the known input
-    bias: Tensor
+    weight: Tensor  # the known inputs, along those directions
+    bias: Tensor  # their squared lengths
 
     def __init__(self, features: Tensor) -> None:
         super().__init__()
-        centre, offsets, ridge = _centred(features)
-        coordinates, lengths, axes = torch.linalg.svd(offsets, full_matrices=False)
-        widened = (lengths.square() + ridge).sqrt()
-        squared_norms = ridge * (coordinates * lengths / widened).square().sum(1)
-        self.register_buffer("centre", centre.float())
+        unit = F.normalize(features.double())
+        coordinates, lengths, axes = torch.linalg.svd(unit - unit.mean(0), full_matrices=False)
+        self.ridge = _SHRINKAGE * lengths.square().sum().item() / unit.shape[1] + 1e-12
+        widened = (lengths.square() + self.ridge).sqrt()
+        squared_norms = self.ridge * (coordinates * lengths / widened).square().sum(1)
+        self.register_buffer("centre", unit.mean(0).float())
         self.register_buffer("directions", ((lengths / widened)[:, None] * axes).float().contiguous())
-        self.register_buffer("weight", (-2 * ridge * coordinates / widened).float().contiguous())
+        self.register_buffer("weight", (self.ridge * coordinates / widened).float().contiguous())
         self.register_buffer("bias", (squared_norms + _FLOOR * squared_norms.mean()).float())
         self.scale = 1.0  # of a distance, in the units of the energy
         self.least_energy = -inf  # so that being very sure cannot make a far input known
@@ -42,28 +43,12 @@ class KnownFeatures(nn.Module):
         return self.scale * distance + energy.clamp_min(self.least_energy)
 
     def distance(self, features: Tensor) -> Tensor:
+        own, products = self.products(features)
+        return (own + (self.bias.float() - 2 * products).amin(1)).clamp_min(0).sqrt()
+
+    def products(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The inner products behind the distance: of each input with itself, and with each known one."""
         with torch.autocast(features.device.type, enabled=False):
             offsets = F.normalize(features.float()) - self.centre
             along = F.linear(offsets, self.directions.float())
-            own = offsets.square().sum(1) - along.square().sum(1)
-            nearest = F.linear(along, self.weight.float(), self.bias.float()).amin(1)
-        return (own + nearest).clamp_min(0).sqrt()
-
-
-def distances_from_the_others(features: Tensor) -> Tensor:
-    """For each input, the distance that `KnownFeatures` of all the others would give it."""
-    _, offsets, ridge = _centred(features)
-    count, gram = len(offsets), offsets @ offsets.T
-    products = ridge * torch.linalg.solve(gram + ridge * torch.eye(count), gram)
-    own = products.diagonal()[:, None]
-    # Without an input the others vary less in its direction, by Sherman and Morrison's formula.
-    widening = (own - products).square() / (ridge * (count - 1) / count - own)
-    squared = (own + own.T - 2 * products + widening).fill_diagonal_(inf)
-    return (squared.amin(1) + _FLOOR * own.mean()).clamp_min(0).sqrt().float()
-
-
-def _centred(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The centre, the offsets from it, and what is added to their scatter in every direction."""
-    unit = F.normalize(features.double())
-    offsets = unit - unit.mean(0)
-    return unit.mean(0), offsets, _SHRINKAGE * offsets.square().sum() / unit.shape[1] + 1e-12
+            return offsets.square().sum(1) - along.square().sum(1), F.linear(along, self.weight.float())

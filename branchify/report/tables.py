@@ -95,6 +95,8 @@ def _on_promises(model: str, own: Document) -> Iterator[str]:
         yield f"{model} clearly exceeds its promised risk here. Calibrate it on images like these."
     if own["coverage_interval"][1] < own["least_coverage"]:
         yield f"{model} clearly misses its promised coverage here."
+    if own["unknown_interval"] and own["unknown_interval"][0] > own["most_unknown"]:
+        yield f"{model} clearly turns away more than it promised here. Calibrate it on images like these."
 
 
 def accepted_by_risk(calibration: Document) -> Table | None:

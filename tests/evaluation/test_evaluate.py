@@ -194,8 +194,10 @@ def test_the_summary_says_when_promises_are_untested_or_broken(command, photos, 
 
     shutil.copytree(photos, tmp_path / "data")
     assert "calibrated on some or all of these images" in summary(labels, inputs)
+    assert "clearly turns away more" not in summary(labels, inputs + 0.01)
+    assert "clearly turns away more" in summary(labels, inputs + 5)
     shutil.move(tmp_path / "data/red", tmp_path / "data/blue/red")
-    shifted = summary(labels.repeat(2), inputs.repeat(2, 1, 1, 1))
+    shifted = summary(labels.repeat(2), torch.cat([inputs, inputs + 0.01]))
     assert "clearly exceeds its promised risk" in shifted and "of these images" not in shifted
 
 

@@ -16,9 +16,10 @@ from branchify.core.features import answer_with_features, feature_paths
 from branchify.core.info import ModelInfo
 from branchify.core.task import Task
 from branchify.decide.acceptance import Evidence
+from branchify.decide.distance_if_new import DistanceIfNew
 from branchify.decide.unknown import fit_known_features
 from branchify.engines.onnx_files import open_onnx
-from branchify.nn.known_features import KnownFeatures, distances_from_the_others
+from branchify.nn.known_features import KnownFeatures
 from branchify.report.summary import promises_in_words
 from tests.support import SMALL
 
@@ -95,16 +96,27 @@ def test_the_distance_is_scikit_learns_mahalanobis():
     assert (fitted.distance(new).square() - floor).sqrt().tolist() == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("width", [WIDTH, 200])
-def test_a_known_input_is_measured_as_if_it_had_been_left_out(width):
-    known = 1 + torch.randn(100, width)
-    expected = [KnownFeatures(known[torch.arange(100) != row]).distance(known[[row]]) for row in range(100)]
-    torch.testing.assert_close(distances_from_the_others(known), torch.cat(expected), rtol=0.01, atol=0)
+@pytest.mark.parametrize(("width", "copies"), [(60, 1), (400, 1), (400, 3)])
+def test_a_known_input_is_measured_as_if_it_and_its_copies_had_been_left_out(width, copies):
+    origins = torch.arange(150).repeat(copies)
+    held = 1 + torch.randn(150, width)[origins] + 0.1 * torch.randn(len(origins), width)
+    expected = torch.cat([KnownFeatures(held[origins != row]).distance(held[[row]]) for row in range(10)])
+    torch.testing.assert_close(
+        DistanceIfNew(KnownFeatures(held), held)(held[:10]), expected, rtol=0.01, atol=0
+    )
 
 
-def test_copies_among_the_validation_inputs_do_not_make_new_ones_unknown():
-    decision = calibrate(classifier(), [draw(300)] * 3, risk=None)(draw(2000)[0])
-    assert decision.known.float().mean().item() == pytest.approx(0.95, abs=0.03)
+@pytest.mark.parametrize(("photos", "copies", "noise"), [(200, 2, 1e-6), (200, 4, 0.2), (100, 8, 0.1)])
+def test_near_copies_among_the_validation_inputs_do_not_make_new_ones_unknown(photos, copies, noise):
+    inputs = draw(photos)[0].repeat(copies, 1) + noise * torch.randn(photos * copies, WIDTH)
+    predictor = calibrate(classifier(), [inputs], risk=None, coverage=None)
+    assert predictor(draw(2000)[0]).known.float().mean() > 0.9
+    assert predictor(of_another_kind(200)).known.float().mean() < 0.05
+
+
+def test_copies_prove_no_risk():
+    with pytest.raises(BranchifyError, match="at least 59 validation inputs, and there are 6"):
+        calibrate(classifier(), [draw(6)] * 20)
 
 
 def test_a_thousand_classes_and_wide_features_add_under_four_megabytes():
