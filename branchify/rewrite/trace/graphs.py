@@ -203,8 +203,8 @@ def _explained(tracer: ValueTracer) -> Iterator[None]:
     except DataDependent as error:
         raise BranchifyError(
             f"{_running(tracer)} has data-dependent control flow: Python code reads a tensor's values, "
-            "which a trace cannot follow. Use torch.where, or move that code into a function decorated "
-            "with torch.fx.wrap."
+            "which a trace cannot follow. Use torch.where, move that code into a function decorated "
+            "with torch.fx.wrap, or name a CNN inside the model as part."
         ) from error
     except Untraceable as error:
         raise BranchifyError(f"{_running(tracer)} {error}, or move that code into a small module.") from error

@@ -50,7 +50,7 @@ def choose(candidates: Sequence[Candidate], max_drop: float, budget: float | Non
     near = [each for each in candidates if round(_drop(best, each), 9) <= max_drop]
     chosen = min(near, key=lambda each: (each.time, _loss(each), each.scores.get("nll", 0)))
     allowed = f"{100 * max_drop:g}{'%' if best.main_score == 'rmse' else ' points'}"
-    hint = " With a budget of 1, nothing slower than the first model is chosen." * (chosen.time > 1)
+    hint = " For nothing slower than the first model, set the budget to 1." * (chosen.time > 1)
     among = "No other is" if len(near) == 1 else f"It is the fastest of the {len(near)} that are"
     return (
         chosen,
