@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from branchify.nn.known_features import KnownFeatures
 
 # A near copy lies within this share of the way to an input's 20th neighbour, or to the median one.
-_RANK, _OF_THAT_NEIGHBOUR, _OF_THE_MEDIAN = 20, 0.7, 0.2
+_RANK, _OF_THAT_NEIGHBOUR, _OF_THE_MEDIAN = 20, 0.6, 0.2
 
 
 class DistanceIfNew:

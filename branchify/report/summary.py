@@ -46,7 +46,7 @@ def promises(calibration: tables.Document) -> Iterator[str]:
         )
     if share := calibration["turn_away"]:
         yield (
-            f"It turns away the most unusual images as unknown, which costs {share:.1%} of known ones. "
+            f"It turns away the most unusual images as unknown, which costs up to {share:.1%} of known ones. "
             "To see how well that tells other things apart, give evaluate some as novel images."
         )
     else:
