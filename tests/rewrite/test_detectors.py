@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import update_bn
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import detection, get_model, list_models
 from torchvision.models.detection import anchor_utils, faster_rcnn, ssd
@@ -17,7 +18,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 import branchify
 from branchify import BranchifyError
-from tests.support import assert_same_outputs, conv_block, params_of, with_quick
+from tests.support import Apply, assert_same_outputs, conv_block, params_of, with_quick
 
 SIDE = 64
 
@@ -167,8 +168,11 @@ def test_a_detector_is_fitted_on_the_batches_of_its_training_loop(kind, scenes):
 
 
 @pytest.mark.parametrize("kind", with_quick([*TINY, *list_models(detection)], "FCOS"))
-def test_an_exported_detector_finds_the_same_boxes(kind, tmp_path):
-    detector = branchify.transform(tiny(kind) if kind in TINY else real(kind)).eval()
+def test_an_exported_detector_finds_the_same_boxes(kind, scenes, tmp_path):
+    detector = branchify.transform(tiny(kind) if kind in TINY else real(kind))
+    if kind.startswith("ssdlite"):  # with untrained norms its signal dies out, and every score ties
+        update_bn([scenes[0][:1]], Apply(lambda m, _: m.net(*scenes), net=detector))
+    detector.eval()
     branchify.export(detector, tmp_path / "detector.onnx", input_size=(3, 50, 70))
     session, image = onnxruntime.InferenceSession(tmp_path / "detector.onnx"), torch.rand(3, 50, 70)
     (expected,), names = detector([image]), [output.name for output in session.get_outputs()]
