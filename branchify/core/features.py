@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -31,23 +32,23 @@ def answer_with_features(model: nn.Module, x: Tensor, task: Task, paths: Sequenc
 @contextmanager
 def features_read_by(model: nn.Module, paths: Sequence[str]) -> Iterator[Callable[[int], Tensor | None]]:
     """Gives a function of the batch size: what each layer read on its first call, side by side as (B, D)."""
-    layers, thread = [model.get_submodule(path) for path in paths], _thread()
-    inputs: dict[nn.Module, Tensor] = {}
+    layers, thread = {path: model.get_submodule(path) for path in paths}, _thread()
+    inputs: dict[str, Tensor] = {}  # by path, since torch.export hands out proxies of a shared layer
 
-    def keep(layer: nn.Module, given: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
+    def keep(path: str, _: nn.Module, given: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
         if _thread() != thread:  # a server may call one model from several
             return
         rows = (*given, *named.values())[0]
-        if layer not in inputs or rows.shape[0] > inputs[layer].shape[0]:  # a new stack tries two rows first
-            inputs[layer] = rows
+        if path not in inputs or rows.shape[0] > inputs[path].shape[0]:  # a new stack tries two rows first
+            inputs[path] = rows
 
     def read(batch: int) -> Tensor | None:
-        rows = [_as_rows(inputs[layer], layer, batch) for layer in layers]
+        rows = [_as_rows(inputs[path], layer, batch) for path, layer in layers.items()]
         return torch.cat(rows, 1).float() if rows else None
 
     with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(keep, with_kwargs=True))
+        for path, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(keep, path), with_kwargs=True))
         yield read
 
 

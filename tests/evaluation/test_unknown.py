@@ -19,6 +19,8 @@ from branchify.decide.acceptance import Evidence
 from branchify.decide.distance_if_new import DistanceIfNew
 from branchify.decide.unknown import fit_known_features
 from branchify.engines.onnx_files import open_onnx
+from branchify.nn.ensemble import Ensemble
+from branchify.nn.heads import MeanHead
 from branchify.nn.known_features import KnownFeatures
 from branchify.report.summary import promises_in_words
 from tests.support import SMALL
@@ -189,3 +191,16 @@ def test_known_survives_a_file_a_compiler_and_an_engine(tmp_path):
         calibrate(branchify.optimize(model, inputs, engine="torch"), data, risk=0.1),
     ):
         torch.testing.assert_close(twin(inputs), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_branches_that_share_a_classifier_are_optimized_calibrated_and_exported(tmp_path):
+    layer = nn.Linear(5, 3)
+    branches = [
+        nn.Sequential(nn.Conv2d(3, 5, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), layer) for _ in range(2)
+    ]
+    model, images = Ensemble(nn.Identity(), branches, MeanHead(), None, 3).eval(), torch.randn(90, *SMALL)
+    fast = branchify.optimize(model, images[:2], engine="torch")
+    predictor, twin = (calibrate(each, [images[:80]], risk=None, coverage=None) for each in (model, fast))
+    branchify.export(predictor, tmp_path / "model.onnx")
+    for other in (twin, open_onnx(tmp_path / "model.onnx")):
+        torch.testing.assert_close(other(images[80:]), predictor(images[80:]), atol=1e-2, rtol=1e-2)
