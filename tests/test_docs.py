@@ -1,13 +1,18 @@
+import json
 import re
+import runpy
+import shlex
+import shutil
 
 import pytest
-import torch
-from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset, random_split
+import timm
 
-import branchify
-from benchmarks.report.__main__ import PAGES, refreshed
+from benchmarks.report.__main__ import PAGES, ROOT, refreshed
+from tests.cli.conftest import command
 from tests.support import small_net
+from tests.training.support import FACTORY, make_folder
+
+__all__ = ["command"]
 
 
 def anchors(page):
@@ -38,24 +43,45 @@ def test_a_stale_table_is_replaced_and_the_prose_is_kept():
         refreshed(start + start + end)
 
 
-def test_the_readme_example_keeps_a_trained_models_answers(tmp_path, monkeypatch):
-    torch.manual_seed(0)
-    labels = torch.randint(3, (900,))
-    images = torch.randn(900, 3, 8, 8) + torch.eye(3)[labels, :, None, None]  # the brightest channel
-    train, val, unseen = (
-        DataLoader(part, 50) for part in random_split(TensorDataset(images, labels), [300] * 3)
-    )
-    model = small_net(classes=3)
-    optimizer = torch.optim.Adam(model.parameters(), 0.003)
-    for batch, answers in [*train] * 8:
-        optimizer.zero_grad()
-        cross_entropy(model(batch), answers).backward()
-        optimizer.step()
+def code_in(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
-    monkeypatch.chdir(tmp_path)
-    (example,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
-    batch, answers = next(iter(unseen))
-    names = {"model": model.eval(), "train_loader": train, "val_loader": val, "images": batch}
+
+@pytest.mark.parametrize("downloads", [False, pytest.param(True, marks=pytest.mark.zoo)])
+def test_the_readme_example_runs_as_pasted(downloads, monkeypatch, capsys):
+    if not downloads:
+        monkeypatch.setattr(timm, "create_model", lambda *_, **__: small_net())
+    (example,), names = code_in("README.md", "python"), {}
     exec(example, names)
-    assert names["out"].label.equal(answers) and names["out"].accept.sum() > 40
-    assert branchify.load("predictor.safetensors")(batch).accept.equal(names["out"].accept)
+    assert "PASS" in capsys.readouterr().out
+    assert names["each_branch"].shape == (3, *names["model"](names["images"]).shape)
+
+
+def test_the_tutorial_goes_from_photos_to_a_service(command, tmp_path, monkeypatch, capsys):
+    """With a tiny network on squares of colour."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("branchify.workflows.deploy.timing._SECONDS", 0.01)
+    monkeypatch.setattr("branchify.workflows.deploy.candidates.Builder._with_exits", lambda *_: None)  # slow
+    for seed, (split, images) in enumerate({"train": 60, "validation": 40, "test": 8}.items()):
+        make_folder(tmp_path / "photos" / split, images, seed=seed)
+    for name, colour in {"shoes": "red", "shirt": "green", "bottle": "blue"}.items():
+        shutil.copy(f"photos/test/{colour}/0.png", f"{name}.jpg")
+    smaller = {
+        "resnet18.a1_in1k --pretrained": FACTORY,
+        "3,96,96": "3,16,16",
+        "--epochs 2": "--epochs 3 --lr 0.02",
+        "bf16-mixed": "32-true",
+        "--budget 0.5": "--budget 1",
+        "\\\n": "",
+    }
+    script = "".join(code_in("docs/tutorial.md", "sh"))
+    for real, small in smaller.items():
+        assert real in script
+        script = script.replace(real, small)
+
+    _, *commands, (_, service, *arguments) = map(shlex.split, script.splitlines())
+    assert [command(*line[1:])[0] for line in commands] == [0, 0, 0]
+    monkeypatch.setattr("sys.argv", [service, *arguments])
+    runpy.run_path(ROOT / service, run_name="__main__")
+    answers = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [answer["label"] for answer in answers] == ["red", "green", "blue"]

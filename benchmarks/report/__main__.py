@@ -5,7 +5,7 @@ A page asks for the text that `benchmarks.report.zoo.families()` returns with th
     <!-- table: zoo.families -->
     <!-- end -->
 
-A module that has `draw(docs)` also writes its plots there.
+A module that has `draw(folder)` also writes its plots beside the page.
 """
 
 import re
@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A table holds no comment, so a missing end cannot swallow the prose before the next table.
 TABLE = re.compile(
     r"^(?P<start><!-- table: (?P<module>\w+)\.(?P<function>\w+) -->\n)((?!<!--).)*(?P<end><!-- end -->)?",
@@ -45,7 +45,7 @@ def main() -> None:
         # Only now, since a plot's bytes differ between machines even where its results do not.
         for module in {_module_of(table) for table in TABLE.finditer(text)}:
             if hasattr(module, "draw"):
-                module.draw(ROOT / "docs")
+                module.draw(page.parent)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,31 @@
 """Plain, branched and a deep ensemble, on real photos."""
 
-from pathlib import Path
+from collections.abc import Iterator
 
 from benchmarks import record
 from benchmarks.accuracy import engine_time
 from benchmarks.accuracy.results import RESULTS
 from benchmarks.accuracy.studies import BRANCHED, DEEP, PLAIN, STUDIES, Setting, Study
-from benchmarks.report.pages import measured_on, score, table
+from benchmarks.report.pages import SETS, measured_on, score, table, titled
 from branchify.metrics.evaluation import headline
-from branchify.metrics.wording import TITLES
+
+QUESTIONS = {
+    "paper": "From scratch",
+    "strong": "From scratch, strong augmentation",
+    "finetune": "Fine-tuning",
+    "masks": "Segmentation",
+}
 
 
-def rows_of(study: Study, kind: str, **label: str) -> list[record.Row]:
-    return record.matching(_read(RESULTS), {"study": study.name, "kind": kind, **label})
+def _rows_of(study: Study, kind: str, **label: str) -> list[record.Row]:
+    return record.matching(record.read(RESULTS), {"study": study.name, "kind": kind, **label})
 
 
-def _read(file: Path) -> list[record.Row]:
-    return record.read(file) if file.exists() else []
+def _finished() -> Iterator[tuple[str, Study]]:
+    for question, title in QUESTIONS.items():
+        for study in STUDIES:
+            if study.question == question and _rows_of(study, "test"):
+                yield f"{title}: {SETS[study.data]}, {study.keywords['epochs']} epochs", study
 
 
 def _gaps(row: record.Row) -> list[str]:
@@ -29,48 +38,49 @@ def _gaps(row: record.Row) -> list[str]:
     return texts
 
 
-def _scores(study: Study) -> str:
-    lines = []
-    for arm in (PLAIN, BRANCHED, DEEP):
-        runs = rows_of(study, "test", arm=arm)
-        main = "accuracy" if "accuracy" in runs[0] else "image_dice"
-        times = record.matching(_read(engine_time.RESULTS), {"study": study.name, "arm": arm})
+def scores() -> str:
+    def line(study: Study, arm: str) -> list[str]:
+        runs = _rows_of(study, "test", arm=arm)
+        mains = ["accuracy"] if "accuracy" in runs[0] else ["dice", "image_dice"]
+        main = " / ".join(score(runs, key) for key in mains)
+        times = record.matching(record.read(engine_time.RESULTS), {"study": study.name, "arm": arm})
         time = "1" if arm == PLAIN else " / ".join(f"{row['ratio']:.2f}" for row in times)
-        lines.append([arm, *(score(runs, key) for key in (main, "nll", "accepted")), time])
-    accepted = f"Accepted at {study.risk:.0%} risk, in hindsight"
-    return table(["On test images", TITLES[main], "NLL", accepted, "Time, batch 1 / 16"], lines)
+        return [arm, main, score(runs, "nll"), score(runs, "accepted"), time]
+
+    groups = {title: [line(study, arm) for arm in (PLAIN, BRANCHED, DEEP)] for title, study in _finished()}
+    header = ["Study", "Model", "Accuracy or Dice", "NLL", "Accepted", "Time, batch 1 / 16"]
+    return f"{table(header, titled(groups))}\n\nMeasured with {measured_on(engine_time.RESULTS)}."
 
 
-def _differences(study: Study, kind: str, title: str) -> str:
-    lines = [[row["arm"], row["against"], *_gaps(row)] for row in rows_of(study, kind)]
-    return table([title, "Against", "Points", "NLL"], lines) if lines else ""
+def _compared(kind: str, what: str) -> str:
+    groups = {
+        title: [[row["arm"], row["against"], *_gaps(row)] for row in _rows_of(study, kind)]
+        for title, study in _finished()
+    }
+    return table(["Study", what, "Against", "Points", "NLL"], titled(groups))
 
 
-def _tuning(study: Study) -> str:
+def differences() -> str:
+    return _compared("difference", "Model")
+
+
+def trials() -> str:
+    return _compared("trial", "Trial")
+
+
+def tuning() -> str:
     """Bold is what each side chose."""
 
-    def cell(arm: str, setting: Setting) -> str:
-        (row,) = record.matching(rows_of(study, "tuning", arm=arm), setting._asdict())
+    def cell(study: Study, arm: str, setting: Setting) -> str:
+        (row,) = record.matching(_rows_of(study, "tuning", arm=arm), setting._asdict())
         text = score([row], headline(row)) if "nll" in row else "diverged"
-        return f"**{text}**" if record.find(rows_of(study, "test", arm=arm), setting._asdict()) else text
+        return f"**{text}**" if record.find(_rows_of(study, "test", arm=arm), setting._asdict()) else text
 
-    header = ["Rate and decay, on validation", *(f"{lr:g}, {decay:g}" for lr, decay in study.settings)]
-    return table(header, [[arm, *(cell(arm, each) for each in study.settings)] for arm in (PLAIN, BRANCHED)])
+    def line(study: Study, setting: Setting) -> list[str]:
+        return [
+            *(f"{value:g}" for value in setting),
+            *(cell(study, arm, setting) for arm in (PLAIN, BRANCHED)),
+        ]
 
-
-def studies() -> str:
-    """A section for each that is finished."""
-    parts = []
-    for study in STUDIES:
-        if runs := rows_of(study, "test"):
-            parts += [
-                f"### `{study.name}`",
-                _scores(study),
-                _differences(study, "difference", "On test images"),
-                _tuning(study),
-                _differences(study, "trial", "Trial, on validation"),
-                f"Trained with {measured_on(runs)}.",
-            ]
-    if times := _read(engine_time.RESULTS):
-        parts.append(f"Timed with {measured_on(times)}.")
-    return "\n\n".join(filter(None, parts)) or "No study has been run to its end yet."
+    groups = {title: [line(study, setting) for setting in study.settings] for title, study in _finished()}
+    return table(["Study", "Rate", "Decay", "Plain", "Branched"], titled(groups))

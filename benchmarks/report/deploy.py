@@ -1,18 +1,13 @@
-"""The tables of docs/deploying.md."""
+"""`deploy` beside what a user would serve without it."""
 
 from benchmarks import record
-from benchmarks.report.pages import distinct, measured_on, table
+from benchmarks.report.pages import SETS, distinct, measured_on, table, titled
 
 RESULT = record.RESULTS / "deploy.json"
-NOT_MEASURED = "Not measured yet."
-SETS = {"clothing": "Clothing", "trashnet": "TrashNet", "imagenet": "ImageNet"}
 
 
 def _rows() -> list[record.Row]:
-    return sorted(
-        record.read(RESULT) if RESULT.exists() else [],
-        key=lambda row: (list(SETS).index(row["set"]), row.get("budget") or 0),
-    )
+    return sorted(record.read(RESULT), key=lambda row: (list(SETS).index(row["set"]), row.get("budget") or 0))
 
 
 def _line(row: record.Row) -> str:
@@ -20,46 +15,30 @@ def _line(row: record.Row) -> str:
 
 
 def headline() -> str:
-    lines = []
+    groups: dict[str, list[list[str]]] = {}
     for name in distinct(_rows(), "set"):
         runs = record.matching(_rows(), {"set": name})
         arms = {arm[0].upper() + arm[1:]: own for arm, own in runs[0]["arms"].items() if arm != "deploy"}
         arms |= {f"**`{_line(run)}`**: {run['chosen']}": run["arms"]["deploy"] for run in runs}
         best = arms.get("Deep ensemble") or arms["One model"]
-        for position, (title, arm) in enumerate(arms.items()):
+        for title, arm in arms.items():
             low, high = (f"{100 * end:+.1f}" for end in arm["against_the_best"])
             gap = f"{100 * (arm['accuracy'] - best['accuracy']):+.1f} ({low} to {high})"
             figures = f"{100 * arm['accuracy']:.1f}", "" if arm is best else gap, f"{arm['time']:.2f}x"
-            lines.append(["" if position else SETS[name], title, *figures, f"{arm['bytes'] / 1e6:.0f}"])
-    return (
-        table(["Data", "Served", "Accuracy", "Difference (95% interval)", "Time", "MB"], lines)
-        if lines
-        else NOT_MEASURED
-    )
+            groups.setdefault(SETS[name], []).append([title, *figures, f"{arm['bytes'] / 1e6:.0f}"])
+    return table(["Data", "Served", "Accuracy", "Difference", "Time", "MB"], titled(groups))
 
 
 def command() -> str:
     rows = [
         [
             f"{SETS[row['set']]}, `{_line(row)}`",
-            f"{row['images']['choosing']} / {row['images']['calibrating']} / {row['images']['reporting']}",
-            row["candidates"],
-            f"{row['cpu_seconds']:.0f} s",
-            f"{row['seconds']:.0f} s"
-            if row["seconds"] < 1.2 * row["cpu_seconds"]
-            else "the machine was busy",
+            " / ".join(str(row["images"][job]) for job in ("choosing", "calibrating", "reporting")),
+            f"{row['cpu_seconds']:.0f}",
             f"{row['accepted']:.0%}",
             "-" if row["risk"] is None else f"{row['risk']:.1%}",
         ]
         for row in _rows()
     ]
-    header = [
-        "Data",
-        "Choose / calibrate / report",
-        "Candidates",
-        "CPU time",
-        "Wall time",
-        "Accepted",
-        "Of those, wrong",
-    ]
-    return f"{table(header, rows)}\n\nMeasured on {measured_on(RESULT)}." if rows else NOT_MEASURED
+    header = ["Run", "Choose / calibrate / report", "CPU seconds", "Accepted", "Of those, wrong"]
+    return f"{table(header, rows)}\n\nMeasured with {measured_on(RESULT)}."

@@ -1,12 +1,14 @@
 """What the tables share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean, stdev
 
 from benchmarks import record
 
 BLUE, ORANGE = "#0072b2", "#e69f00"
+SETS = {"clothing": "Clothing", "trashnet": "TrashNet", "imagenet": "ImageNet", "camvid": "CamVid"}
+_NAMED = {"hardware": "", "torch": "torch ", "onnxruntime": "ONNX Runtime ", "openvino": "OpenVINO "}
 
 
 def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
@@ -14,15 +16,18 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     return "\n".join([lines[0], "|---" * (lines[0].count("|") - 1) + "|", *lines[1:]])
 
 
+def titled(groups: Mapping[str, Iterable[Iterable[object]]]) -> list[list[object]]:
+    """The rows of each group, with its title in a first column, once."""
+    return [[title * (not at), *row] for title, rows in groups.items() for at, row in enumerate(rows)]
+
+
 def measured_on(source: Path | list[record.Row]) -> str:
-    """Every commit, machine and library version behind some rows, or behind a file's."""
-    rows = record.read(source) if isinstance(source, Path) else source
-    values: dict[str, dict[str, None]] = {}
-    for row in rows:
-        for key, value in row["environment"].items():
-            values.setdefault(key, {})[str(value)] = None
-    listed = {key: " and ".join(found) for key, found in values.items()}
-    return ", ".join(text if key == "hardware" else f"{key} {text}" for key, text in listed.items())
+    """The machines and engines behind some rows, or a file's. The file has their commits and versions too."""
+    environments = [
+        row["environment"] for row in (record.read(source) if isinstance(source, Path) else source)
+    ]
+    found = {key: dict.fromkeys(each[key] for each in environments if key in each) for key in _NAMED}
+    return ", ".join(_NAMED[key] + " and ".join(values) for key, values in found.items() if values)
 
 
 def mean(rows: list[record.Row], key: str) -> float:

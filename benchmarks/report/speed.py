@@ -3,19 +3,14 @@
 from benchmarks import record
 from benchmarks.report.pages import distinct, measured_on, table
 from benchmarks.speed.__main__ import INT8, TIMES
-from benchmarks.speed.networks import CASES
 from benchmarks.speed.questions import BATCHES
 
-# The most time that is aimed for.
-TO_SOURCE = {"dense": 1.10, "depthwise": 1.25}
-TO_ENGINE, LATENCY = 1.10, 1.05
 NAMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "torch"}
 AT_BATCHES = [f"Batch {batch}" for batch in BATCHES]
 
 
-def ratio(row: record.Row, target: float) -> str:
-    median = f"**{row['ratio']:.2f}**" if round(row["ratio"], 2) > target else f"{row['ratio']:.2f}"
-    return f"{median} ({row['low']:.2f} to {row['high']:.2f})"
+def ratio(row: record.Row) -> str:
+    return f"{row['ratio']:.2f} ({row['low']:.2f} to {row['high']:.2f})"
 
 
 def by_model(question: str) -> dict[str, list[record.Row]]:
@@ -29,7 +24,7 @@ def exported(engine: str) -> str:
             model,
             f"`{found[0]['split']}`",
             " / ".join(f"{row['reference_milliseconds']:.1f}" for row in found),
-            *(ratio(row, TO_SOURCE[CASES[model].kind]) for row in found),
+            *map(ratio, found),
         ]
         for model, found in by_model(engine).items()
     ]
@@ -49,7 +44,7 @@ def optimized() -> str:
         [
             model,
             NAMES[found[0]["engine"]],
-            *(f"{ratio(row, TO_ENGINE)} of {NAMES[row['best']]}" for row in found),
+            *(f"{ratio(row)} of {NAMES[row['best']]}" for row in found),
         ]
         for model, found in by_model("optimize").items()
     ]
@@ -62,7 +57,7 @@ def latency() -> str:
             model,
             f"`{found[0]['split']}`",
             *(f"{found[0][key]:.0%}" for key in ("params_ratio", "macs_ratio")),
-            *(ratio(row, LATENCY) for row in found),
+            *map(ratio, found),
         ]
         for model, found in by_model("latency").items()
     ]
@@ -78,7 +73,7 @@ def int8_accuracy() -> str:
 
 
 def int8_time() -> str:
-    lines = [[model, *(ratio(row, 1) for row in found)] for model, found in by_model("int8").items()]
+    lines = [[model, *map(ratio, found)] for model, found in by_model("int8").items()]
     return table(["Ensemble of", *AT_BATCHES], lines)
 
 

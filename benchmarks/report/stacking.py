@@ -31,7 +31,7 @@ def by_data() -> dict[str, list[record.Row]]:
     return {name: record.matching(rows, {"data": name}) for name in distinct(rows, "data")}
 
 
-def draw(docs: Path) -> None:
+def draw(folder: Path) -> None:
     found = by_data()
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (name, rows) in zip(
@@ -43,7 +43,7 @@ def draw(docs: Path) -> None:
             axes.plot(range(1, len(curve) + 1), curve, color=colormaps["viridis"](shade), label=tau)
         axes.set(title=name, xlabel="Latest snapshots in the stack", ylabel="Test accuracy, %")
     figure.legend(*axes.get_legend_handles_labels(), title="tau", loc="outside right center")
-    figure.savefig(docs / "stacking.png", dpi=110)
+    figure.savefig(folder / "stacking.png", dpi=110)
 
 
 def data_section(name: str, rows: list[record.Row]) -> str:

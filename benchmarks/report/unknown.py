@@ -1,8 +1,7 @@
-"""The tables of docs/deciding.md."""
+"""How well `known` finds the unknown, and what it costs."""
 
 from benchmarks import record
-from benchmarks.report.deploy import NOT_MEASURED, SETS
-from benchmarks.report.pages import measured_on, table
+from benchmarks.report.pages import SETS, measured_on, table
 
 RESULT = record.RESULTS / "unknown.json"
 _SCORES = {"novelty": "`novelty`", "energy": "Energy", "nearest": "Nearest", "mahalanobis": "Mahalanobis"}
@@ -31,5 +30,5 @@ def cost() -> str:
         ]
         for row in record.matching(record.read(RESULT), {"set": "cost"})
     ]
-    shown = table(["Network in float32", "Size added", "Time added"], rows) if rows else NOT_MEASURED
-    return f"{shown}\n\nMeasured on {measured_on(RESULT)}."
+    shown = table(["Network in float32", "Size added", "Time added"], rows)
+    return f"{shown}\n\nMeasured with {measured_on(RESULT)}."

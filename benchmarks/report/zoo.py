@@ -137,15 +137,8 @@ def hybrids() -> str:
     return f"{within_budget(rows)}\n\n{table(['Family', 'Branched', 'Refused'], lines)}"
 
 
-def provenance() -> str:
-    """A sweep can be repeated in part, so rows differ in their commit and in how they were counted."""
-    rows = [row for row in record.read(zoo.RESULTS) if row["kind"] not in ("other", "left out")]
-    lines = []
-    for commit in dict.fromkeys(row["environment"]["commit"] for row in rows):
-        own = [row for row in rows if row["environment"]["commit"] == commit]
-        planned = sum(not row.get("audited", True) for row in own)
-        lines.append([measured_on(own), len(own) - planned, planned])
-    return table(["Measured with", "Networks built and [audited](audit.md)", "Counted from the plan"], lines)
+def machine() -> str:
+    return f"Measured with {measured_on(zoo.RESULTS)}."
 
 
 def asked(question: str) -> list[record.Row]:
@@ -174,7 +167,7 @@ def growth() -> str:
 `branchify audit {memory["model"]}` peaks at {memory["peak_bytes"] / 1e9:.2f} GB, Python and torch included."""
 
 
-def draw(docs: Path) -> None:
+def draw(folder: Path) -> None:
     rows = branched(of_kind("cnn"))
     figure = Figure(figsize=(9, 4), layout="constrained")
     whole, close = figure.subplots(1, 2)
@@ -190,4 +183,4 @@ def draw(docs: Path) -> None:
     whole.set_title(f"{len(rows)} CNNs, three branches")
     whole.legend(loc="upper left")
     close.set(title="Near parity", xlim=(0.975, 1.025), ylim=(0.975, 1.025))
-    figure.savefig(docs / "zoo.png", dpi=110)
+    figure.savefig(folder / "zoo.png", dpi=110)

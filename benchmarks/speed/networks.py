@@ -18,19 +18,18 @@ ARMS = ("source", "ensemble")
 @dataclass(frozen=True)
 class Case:
     spec: str
-    kind: str  # "dense" or "depthwise"
     size: tuple[int, int, int] = (3, 224, 224)
 
 
 CASES = {
-    "ResNet-18": Case("timm:resnet18", "dense"),
-    "ResNet-50": Case("timm:resnet50", "dense"),
-    "WRN-28-10": Case("paper:wrn28_10", "dense", (3, 32, 32)),
-    "DenseNet-121": Case("timm:densenet121", "dense"),
-    "RegNetY-8GF": Case("timm:regnety_080", "dense"),
-    "EfficientNet-B0": Case("timm:efficientnet_b0", "depthwise"),
-    "MobileNetV3": Case("timm:mobilenetv3_large_100", "depthwise"),
-    "ConvNeXt-T": Case("timm:convnext_tiny", "depthwise"),
+    "ResNet-18": Case("timm:resnet18"),
+    "ResNet-50": Case("timm:resnet50"),
+    "WRN-28-10": Case("paper:wrn28_10", (3, 32, 32)),
+    "DenseNet-121": Case("timm:densenet121"),
+    "RegNetY-8GF": Case("timm:regnety_080"),
+    "EfficientNet-B0": Case("timm:efficientnet_b0"),
+    "MobileNetV3": Case("timm:mobilenetv3_large_100"),
+    "ConvNeXt-T": Case("timm:convnext_tiny"),
 }
 
 

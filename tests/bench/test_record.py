@@ -8,7 +8,7 @@ def test_a_row_keeps_the_machine_and_commit_that_measured_it(tmp_path):
     record.write(file, first, [{"seed": 0}])
     record.write(file, second, [*record.read(file), {"seed": 1}])
     assert record.read(file) == [{"seed": 0, "environment": first}, {"seed": 1, "environment": second}]
-    assert measured_on(file) == "commit aaa and bbb, old and new"
+    assert measured_on(file) == "old and new"
 
 
 def test_a_machine_without_git_still_gets_its_results(monkeypatch):

@@ -21,7 +21,7 @@ def test_it_resumes_only_on_the_machine_it_started_on(tmp_path, monkeypatch):
         return record.read(tmp_path / "speed.json")
 
     monkeypatch.setattr(questions, "SECONDS", 0)
-    monkeypatch.setitem(CASES, "tiny", Case("tests.support:small_net", "dense", (3, 16, 16)))
+    monkeypatch.setitem(CASES, "tiny", Case("tests.support:small_net", (3, 16, 16)))
     first = measure("onnxruntime")
     assert [(row["batch"], row["split"]) for row in first] == [(1, "stage2"), (16, "stage2")]
 

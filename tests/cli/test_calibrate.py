@@ -116,7 +116,9 @@ def test_a_service_without_torch_decides_as_the_predictor_does(command, home, ru
         assert not accept or answer["confidence"] == pytest.approx(confidence.item(), abs=1e-3)
 
 
-@pytest.mark.parametrize(("flags", "inputs"), [((), 90), pytest.param(("--int8",), 45, marks=pytest.mark.zoo)])
+@pytest.mark.parametrize(
+    ("flags", "inputs"), [((), 90), pytest.param(("--int8",), 45, marks=pytest.mark.zoo)]
+)
 def test_export_fits_an_early_exit(flags, inputs, command, home, run, tmp_path):
     file, data = tmp_path / "quick.onnx", home / "fresh"
     status, out, _ = command("export", run, "--early-exit", *flags, "--data", data, "--out", file, "--json")

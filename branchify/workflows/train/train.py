@@ -99,7 +99,7 @@ def train(
         patience: Stop after so many epochs without a better validation score, and return the best epoch.
         workers: How many decode images beside each process. By default the files and the cores decide.
 
-    `n`, `groups`, `split`, `init` and `head` are those of `transform`. docs/training.md has the rest.
+    `n`, `groups`, `split`, `init` and `head` are those of `transform`. docs/reference/train.md has the rest.
     """
     changes = {
         "epochs": epochs,
