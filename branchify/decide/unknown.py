@@ -2,7 +2,6 @@
 
 from math import floor
 
-import torch
 from torch import Tensor
 
 from branchify._utils.rows import by_rows
