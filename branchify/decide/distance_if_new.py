@@ -42,4 +42,5 @@ class DistanceIfNew:
         of_copies = self._among_held[is_copy]
         centring = torch.eye(len(of_copies), dtype=torch.float64) - 1 / len(self._unit)
         gaps = products[is_copy, None] - of_copies
-        return (gaps * torch.linalg.solve(self._known.ridge * centring - of_copies[:, is_copy], gaps)).sum(0)
+        solved: Tensor = torch.linalg.solve(self._known.ridge * centring - of_copies[:, is_copy], gaps)
+        return (gaps * solved).sum(0)
