@@ -9,10 +9,17 @@ import sys
 from pathlib import Path
 
 import branchify
+from benchmarks.accuracy.training import quickest_precision
 
 FOLDS = 3
 MODEL = "resnet18.a1_in1k"
-RECIPE = {"pretrained": True, "n": 1, "input_size": (3, 96, 96), "lr": 1e-3, "precision": "bf16-mixed"}
+RECIPE = {
+    "pretrained": True,
+    "n": 1,
+    "input_size": (3, 96, 96),
+    "lr": 1e-3,
+    "precision": quickest_precision(),
+}
 EPOCHS = {"trashnet": 8, "clothing": 3}  # about as many steps for each
 # How many photos `deploy` gets, and how many score its file. The folds share the rest.
 FOR_DEPLOY, FOR_TEST = 1000, 777

@@ -32,13 +32,14 @@ def run(studies: Sequence[Study], data: Path, work: Work, out: Path, processes: 
 def main(
     data: Path,
     work: Path,
-    only: str = "",
+    only: list[str] | None = None,
     processes: int = os.cpu_count() or 1,
     minutes: float = inf,
     out: Path = results.RESULTS,
 ) -> None:
     """DATA holds clothing/, trashnet/ and camvid/. WORK keeps the runs. --only picks studies by name."""
-    if not (studies := [study for study in STUDIES if only in study.name]):
+    studies = [study for study in STUDIES if any(part in study.name for part in only or [""])]
+    if not studies:
         raise typer.BadParameter(f"The studies are {', '.join(study.name for study in STUDIES)}.")
     if not run(studies, data, Work(work), out, processes, 60 * minutes):
         missing = sorted({study.data for study in studies if not (data / study.data).exists()})

@@ -58,13 +58,12 @@ _OWN_SAMPLES = Arm("own samples for each branch", BRANCHED, has_own_samples=True
 _RESNET, _UNET = (f"benchmarks.accuracy.networks:{name}" for name in ("small_resnet", "UNet"))
 _FOR_PAPER = (Setting(0.1, 5e-4), Setting(0.1, 5e-3), Setting(0.03, 0.03))
 _FOR_STRONG = (Setting(0.1, 2e-3), Setting(0.03, 0.01))
-_FOR_FINETUNING = (Setting(1e-3, 0.01), Setting(3e-4, 0.01))
 _FOR_MASKS = (Setting(3e-3, 0.05), Setting(0.01, 0.05))
 
 
-def _paper(data: str, epochs: int, *trials: Arm) -> Study:
+def _paper(data: str, epochs: int) -> Study:
     keywords = {"recipe": "cifar", "epochs": epochs, "input_size": (3, 64, 64)}
-    return Study("paper", data, _RESNET, keywords, _FOR_PAPER, trials)
+    return Study("paper", data, _RESNET, keywords, _FOR_PAPER)
 
 
 def _strong(data: str, epochs: int) -> Study:
@@ -72,9 +71,9 @@ def _strong(data: str, epochs: int) -> Study:
     return Study("strong", data, _RESNET, keywords, _FOR_STRONG)
 
 
-def _finetune(data: str, epochs: int) -> Study:
+def _finetune(data: str, epochs: int, *settings: Setting) -> Study:
     keywords = {"recipe": "finetune", "pretrained": True, "epochs": epochs, "input_size": (3, 128, 128)}
-    return Study("finetune", data, "resnet18.a1_in1k", keywords, _FOR_FINETUNING)
+    return Study("finetune", data, "resnet18.a1_in1k", keywords, settings)
 
 
 CAMVID = Study(
@@ -87,13 +86,24 @@ CAMVID = Study(
     risk=0.4,  # an image's error is 1 - Dice, over all its classes
 )
 
+# Shorter than the paper's study of the same photos, since it has many arms.
+_TRIALS = Study(
+    "trials",
+    "trashnet",
+    _RESNET,
+    _paper("trashnet", 30).keywords,
+    (Setting(0.1, 5e-3),),
+    (_weighted(0), _split_at("layer2"), _OWN_SAMPLES, *_TAUGHT),
+)
+
 # The most important come first, since a deadline leaves the last ones undone.
 STUDIES = (
     _paper("clothing", 40),
-    _finetune("trashnet", 4),
+    _finetune("trashnet", 4, Setting(1e-3, 0.01), Setting(3e-4, 0.01)),
     CAMVID,
-    _paper("trashnet", 50, _weighted(0), _split_at("layer2"), _OWN_SAMPLES, *_TAUGHT),
-    _finetune("clothing", 3),
-    _strong("trashnet", 80),
-    _strong("clothing", 50),
+    _paper("trashnet", 50),
+    _TRIALS,
+    _strong("trashnet", 70),
+    _finetune("clothing", 2, Setting(1e-3, 0.01)),  # what both sides chose on TrashNet
+    _strong("clothing", 35),
 )

@@ -26,6 +26,11 @@ def prepare_process() -> None:
     torch.backends.cudnn.deterministic = True
 
 
+def quickest_precision() -> str:
+    """`train` keeps to float32 on a CPU. bfloat16 is quicker on one that has it, and far slower elsewhere."""
+    return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "auto"
+
+
 def train(job: Job, folder: Path, out: Path, **changes: Any) -> branchify.TrainingResult:
     keywords = job.study.keywords | job.study.labels | job.setting._asdict() | job.arm.keywords | changes
     return branchify.train(
@@ -35,7 +40,7 @@ def train(job: Job, folder: Path, out: Path, **changes: Any) -> branchify.Traini
         n=1 if job.arm.base == PLAIN else None,
         seed=job.seed,
         validate_every=10_000,  # only after the last epoch, which is the result
-        precision="bf16-mixed",
+        precision=quickest_precision(),
         workers=0,
         resume=True,
         **keywords,

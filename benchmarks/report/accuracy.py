@@ -11,6 +11,7 @@ from branchify.metrics.evaluation import headline
 
 QUESTIONS = {
     "paper": "From scratch",
+    "trials": "From scratch",
     "strong": "From scratch, strong augmentation",
     "finetune": "Fine-tuning",
     "masks": "Segmentation",
