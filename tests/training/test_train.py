@@ -176,15 +176,16 @@ def test_a_short_run_with_default_settings_learns_an_easy_folder(data, tmp_path,
 @pytest.mark.parametrize(
     ("images", "changes", "expected"),
     [
-        (50_000, {}, (128, 0.1, 0.025)),
-        (300, {"epochs": 5}, (16, 0.013, 0.3)),
-        (50_000, {"epochs": 1}, (128, 0.062, 0.128)),
-        (300, {"epochs": 5, "batch_size": 100, "lr": 0.5, "warmup": 0}, (100, 0.5, 0)),
+        (50_000, {}, (128, 0.1, 0.025, 5e-4)),
+        (3200, {}, (128, 0.1, 0.025, 1e-3)),
+        (300, {"epochs": 5}, (16, 0.013, 0.3, 5e-3)),
+        (50_000, {"epochs": 1}, (128, 0.062, 0.128, 5e-3)),
+        (300, {"epochs": 5, "batch_size": 100, "lr": 0.5, "warmup": 0, "weight_decay": 0}, (100, 0.5, 0, 0)),
     ],
 )
 def test_the_default_recipe_suits_the_run_and_keeps_what_was_given(images, changes, expected):
     recipe = fitted_to_run(PRESETS["cifar"], changes, images, processes=1)
-    assert (recipe.batch_size, recipe.lr, recipe.warmup) == expected
+    assert (recipe.batch_size, recipe.lr, recipe.warmup, recipe.weight_decay) == expected
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ BALANCES = ("none", "weights", "sampling")
 _ENOUGH_STEPS = 200  # fewer leave the norms' statistics behind the weights
 _SMALLEST_BATCH = 16
 _FULL_RATE_STEPS = 1000
+# Decay adds up step by step, so a short run needs more of it. Tenfold is the most that was seen to help.
+_USUAL_DECAY_STEPS, _MOST_DECAY_FACTOR = 10_000, 10
 _WARMUP_SHARE, _WARMUP_STEPS, _LONGEST_WARMUP = 0.025, 50, 0.3
 _MOST_FROZEN_STEPS = 100
 # Without batch statistics to steady it, a network bears a tenth of the usual rate, and needs a warm-up.
@@ -104,7 +106,7 @@ def recorded_recipe(settings: Mapping[str, Any]) -> tuple[str, Recipe]:
 
 
 def fitted_to_run(preset: Recipe, changes: Mapping[str, Any], images: int, processes: int) -> Recipe:
-    """The presets are meant for thousands of steps. A shorter run gets smaller batches and a gentler rate."""
+    """The presets are for long runs. A short one gets smaller batches, a gentler rate and more decay."""
     recipe = preset.with_changes(changes)
     batch_for_enough_steps = max(images * recipe.epochs // _ENOUGH_STEPS, _SMALLEST_BATCH, 2 * processes)
     recipe = recipe.with_changes({"batch_size": min(preset.batch_size, batch_for_enough_steps), **changes})
@@ -115,7 +117,9 @@ def fitted_to_run(preset: Recipe, changes: Mapping[str, Any], images: int, proce
     for_length = min(sqrt(steps / _FULL_RATE_STEPS), 1)
     warmup = min(max(_WARMUP_SHARE, _WARMUP_STEPS / steps), _LONGEST_WARMUP)
     rate = preset.lr * min(for_batch, for_length)
-    return recipe.with_changes({"lr": float(f"{rate:.2g}"), "warmup": round(warmup, 3), **changes})
+    decay = preset.weight_decay * min(max(_USUAL_DECAY_STEPS / steps, 1), _MOST_DECAY_FACTOR)
+    fitted = {"lr": _rounded(rate), "weight_decay": _rounded(decay), "warmup": round(warmup, 3)}
+    return recipe.with_changes({**fitted, **changes})
 
 
 def with_frozen_norms(recipe: Recipe, changes: Mapping[str, Any], images: int) -> Recipe | None:
@@ -124,4 +128,8 @@ def with_frozen_norms(recipe: Recipe, changes: Mapping[str, Any], images: int) -
     rate = _FROZEN_RATE * min(sqrt(steps / _FULL_FROZEN_RATE_STEPS), 1)
     if not 0 < steps <= _MOST_FROZEN_STEPS or changes.get("lr", rate) > _FROZEN_RATE:
         return None
-    return recipe.with_changes({"lr": changes.get("lr", float(f"{rate:.2g}")), "frozen_norms": True})
+    return recipe.with_changes({"lr": changes.get("lr", _rounded(rate)), "frozen_norms": True})
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
