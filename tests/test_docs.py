@@ -38,7 +38,7 @@ def test_a_stale_table_is_replaced_and_the_prose_is_kept():
     start, end = "Before.\n<!-- table: zoo.totals -->\n", "<!-- end -->\nAfter.\n"
     text = refreshed(f"{start}stale\n{end}")
     assert text.startswith(start) and text.endswith(end)
-    assert "stale" not in text and "| Widths |" in text
+    assert "stale" not in text and "| Kind |" in text
     with pytest.raises(ValueError, match="needs <!-- end -->"):
         refreshed(start + start + end)
 
@@ -70,7 +70,6 @@ def test_the_tutorial_goes_from_photos_to_a_service(command, tmp_path, monkeypat
         "resnet18.a1_in1k --pretrained": FACTORY,
         "3,96,96": "3,16,16",
         "--epochs 2": "--epochs 3 --lr 0.02",
-        "bf16-mixed": "32-true",
         "--budget 0.5": "--budget 1",
         "\\\n": "",
     }

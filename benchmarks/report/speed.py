@@ -10,7 +10,7 @@ AT_BATCHES = [f"Batch {batch}" for batch in BATCHES]
 
 
 def ratio(row: record.Row) -> str:
-    return f"{row['ratio']:.2f} ({row['low']:.2f} to {row['high']:.2f})"
+    return f"{row['ratio']:.2f} ({row['low']:.2f}-{row['high']:.2f})"
 
 
 def by_model(question: str) -> dict[str, list[record.Row]]:
@@ -18,25 +18,15 @@ def by_model(question: str) -> dict[str, list[record.Row]]:
     return {model: record.matching(asked, {"model": model}) for model in distinct(asked, "model")}
 
 
-def exported(engine: str) -> str:
+def exported() -> str:
+    engines = {NAMES[engine]: by_model(engine) for engine in ("onnxruntime", "openvino")}
     lines = [
-        [
-            model,
-            f"`{found[0]['split']}`",
-            " / ".join(f"{row['reference_milliseconds']:.1f}" for row in found),
-            *map(ratio, found),
-        ]
-        for model, found in by_model(engine).items()
+        [model, f"`{found[0]['split']}`", *(ratio(row) for rows in engines.values() for row in rows[model])]
+        for model, found in by_model("onnxruntime").items()
     ]
-    return table([NAMES[engine], "Split", "Source, ms", *AT_BATCHES], lines)
-
-
-def onnxruntime() -> str:
-    return exported("onnxruntime")
-
-
-def openvino() -> str:
-    return exported("openvino")
+    return table(
+        ["Network", "Split", *(f"{name}, batch {batch}" for name in engines for batch in BATCHES)], lines
+    )
 
 
 def optimized() -> str:

@@ -24,6 +24,7 @@ PAPER = {
     "min, SWA equal": 89.17,
     "min, SWA stacked": 89.23,
 }
+OURS = ("min, last", "min, fitted", "min, budget", "branched, min, stacked")
 
 
 def by_data() -> dict[str, list[record.Row]]:
@@ -46,33 +47,14 @@ def draw(folder: Path) -> None:
     figure.savefig(folder / "stacking.png", dpi=110)
 
 
-def data_section(name: str, rows: list[record.Row]) -> str:
+def by_arm(rows: list[record.Row]) -> dict[str, list[record.Row]]:
     scored = [row for row in rows if "accuracy" in row]
-    arms = {arm: record.matching(scored, {"arm": arm}) for arm in distinct(scored, "arm")}
-    lines = [
-        [
-            arm,
-            f"{mean(seeds, 'cost'):.3g}",
-            *(score(seeds, key) for key in ("accuracy", "nll", "ece")),
-            PAPER.get(arm, ""),
-        ]
-        for arm, seeds in arms.items()
-    ]
+    return {arm: record.matching(scored, {"arm": arm}) for arm in distinct(scored, "arm")}
 
-    def gain(arm: str, over: str, key: str = "accuracy") -> float:
-        return mean(arms[arm], key) - mean(arms[over], key)
 
-    kept = [
-        gain("min, budget", "min, last", k) / gain("min, fitted", "min, last", k) for k in ("accuracy", "nll")
-    ]
-    return f"""### {name}
-
-Over {len(arms["single"])} seeds, stacking at the minima is {100 * gain("min, stacked", "min, equal"):+.1f} points from equal weights,
-{100 * gain("min, stacked", "min, last"):+.1f} from the last snapshot and {100 * gain("min, stacked", "single"):+.1f} from the single model.
-Of the fitted stack's gain over the last snapshot, {BUDGET} members keep {kept[0]:.0%} in accuracy and {kept[1]:.0%} in NLL.
-
-{table(["Model", "Cost", "Accuracy", "NLL", "ECE", "The paper, CIFAR-10"], lines)}
-"""
+def kept_by_budget(arms: dict[str, list[record.Row]], key: str) -> float:
+    last, budget, fitted = (mean(arms[f"min, {arm}"], key) for arm in ("last", "budget", "fitted"))
+    return (budget - last) / (fitted - last)
 
 
 def cost() -> str:
@@ -90,5 +72,17 @@ def cost() -> str:
 
 
 def snapshots() -> str:
-    sections = [data_section(*item) for item in by_data().items()]
-    return "\n".join([*sections, f"Measured with {measured_on(RESULTS)}."])
+    sets = {name: by_arm(rows) for name, rows in by_data().items()}
+    lines = [
+        [
+            arm,
+            *(score(arms[arm], key) for arms in sets.values() for key in ("accuracy", "nll")),
+            PAPER.get(arm, ""),
+        ]
+        for arm in (*PAPER, *OURS)
+    ]
+    header = ["Model", *(title for name in sets for title in (name, "NLL")), "The paper, CIFAR-10"]
+    kept = " and ".join(f"{kept_by_budget(arms, 'accuracy'):.0%}" for arms in sets.values())
+    return f"""{table(header, lines)}
+
+Of the fitted stack's gain in accuracy over the last snapshot, {BUDGET} members keep {kept}. Measured with {measured_on(RESULTS)}."""

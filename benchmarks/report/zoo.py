@@ -1,6 +1,7 @@
 """Parity across the zoo, and the cost of planning."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -8,9 +9,18 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from benchmarks import record, zoo
-from benchmarks.report.pages import BLUE, ORANGE, measured_on, table
+from benchmarks.report.pages import BLUE, ORANGE, measured_on, table, titled
 
 PLANNING = record.RESULTS / "planning.json"
+KINDS = {
+    "cnn": "CNN classifiers",
+    "pyramid": "Feature pyramids",
+    "embedding": "Embeddings",
+    "target": "Masks, videos, signals and several heads",
+    "detector": "Detectors",
+    "hugging face": "Hugging Face CNNs",
+    "hybrid": "Hybrids",
+}
 # Words of an error message, and how the page names that cause.
 CAUSES = {
     "vision transformer": "a vision transformer",
@@ -25,11 +35,6 @@ def gap(row: record.Row) -> float:
 
 def paper_gap(row: record.Row) -> float:
     return max(abs(row["paper_params_ratio"] - 1), abs(row["paper_macs_ratio"] - 1))
-
-
-def span(rows: list[record.Row], key: str, digits: int) -> str:
-    low, high = (f"{pick(row[key] for row in rows):.{digits}f}" for pick in (min, max))
-    return low if low == high else f"{low}-{high}"
 
 
 def by_family(rows: list[record.Row]) -> list[tuple[str, list[record.Row]]]:
@@ -50,91 +55,60 @@ def branched(rows: list[record.Row]) -> list[record.Row]:
     return [row for row in rows if "split" in row]
 
 
-def within_budget(rows: list[record.Row]) -> str:
-    return f"Of {len(rows)}, {sum(gap(row) <= 0.02 for row in branched(rows))} are branched within 2%."
+def outcome(rows: list[record.Row]) -> str:
+    """The largest gap, unless all were refused."""
+    if not rows:
+        return ""
+    return f"{max(map(gap, branched(rows))):.1%}" if branched(rows) else "refused"
 
 
 def totals() -> str:
-    cnns = of_kind("cnn")
-    done = branched(cnns)
-    lines = [
-        [
-            name,
-            *(sum(measure(row) <= limit for row in done) for limit in (0.02, 0.01)),
-            f"{max(map(measure, done)):.1%}",
-        ]
-        for name, measure in (("branchify", gap), ("The paper's formula", paper_gap))
-    ]
-    return f"""{within_budget(cnns)}{f" Refused: {refusals(cnns)}." if refusals(cnns) else ""}
-No branch is more than {max(row["share_gap"] for row in done):.1%} from an equal share of either cost.
+    def line(title: str, rows: list[record.Row]) -> list[object]:
+        return [title, len(rows), sum(gap(row) <= 0.02 for row in branched(rows)), refusals(rows)]
 
-{table(["Widths", "Both costs within 2%", "Within 1%", "Largest gap"], lines)}"""
+    lines = [line(title, of_kind(kind)) for kind, title in KINDS.items()]
+    return table(["Kind", "Networks", "Branched within 2%", "Refused"], lines)
+
+
+def classifiers() -> str:
+    rows = branched(of_kind("cnn"))
+    return f"""{sum(gap(row) <= 0.01 for row in rows)} are within 1%, and no branch is more than {max(row["share_gap"] for row in rows):.1%} from an equal share of either cost.
+The paper's formula brings {sum(paper_gap(row) <= 0.02 for row in rows)} within 2%, and misses by up to {max(map(paper_gap, rows)):.0%}."""
 
 
 def families() -> str:
-    columns = (("params_ratio", 3), ("macs_ratio", 3), ("paper_params_ratio", 2), ("paper_macs_ratio", 2))
+    pyramids, embeddings = (dict(by_family(of_kind(kind))) for kind in ("pyramid", "embedding"))
     lines = [
-        [name, len(rows), *(span(rows, *column) for column in columns)]
-        for name, rows in by_family(branched(of_kind("cnn")))
+        [name, len(rows), outcome(rows), outcome(pyramids.get(name, [])), outcome(embeddings.get(name, []))]
+        for name, rows in by_family(of_kind("cnn"))
     ]
-    return table(["Family", "Models", "Parameters", "MACs", "Formula: parameters", "Formula: MACs"], lines)
+    return table(["Family", "Classifiers", "Gap", "Pyramid", "Embedding"], lines)
 
 
-def targets() -> str:
-    rows = of_kind("target")
-    lines = [
-        [f"`{row['model']}`", "x".join(map(str, zoo.TARGETS[row["model"]].input_size)), f"`{row['split']}`"]
-        + [f"{row[key]:.3f}" for key in ("params_ratio", "macs_ratio")]
-        + [f"{1 - row[key]:.0%}" for key in ("trunk_params", "trunk_macs")]
-        for row in branched(rows)
+def others() -> str:
+    def by_library(kind: str) -> Iterator[list[object]]:
+        libraries = defaultdict(list)
+        for row in of_kind(kind):
+            libraries[row["model"].partition(":")[0]].append(row)
+        for library, rows in libraries.items():
+            yield [library, ", ".join(row["model"].partition(":")[2] for row in rows), outcome(rows)]
+
+    groups = {KINDS[kind]: by_library(kind) for kind in ("target", "detector", "hugging face")}
+    return table(["Kind", "Library", "Networks", "Gap"], titled(groups))
+
+
+def refused_hybrids() -> str:
+    counts = [
+        f"{name} ({refused} of {len(rows)})"
+        for name, rows in by_family(of_kind("hybrid"))
+        if (refused := len(rows) - len(branched(rows)))
     ]
-    header = ["Network", "Input", "Split", "Parameters", "MACs", "Parameters in branches", "MACs in branches"]
-    return f"{within_budget(rows)}\n\n{table(header, lines)}"
-
-
-def backbones() -> str:
-    kinds = ("pyramid", "embedding")
-    rows = {row["model"]: row for kind in kinds for row in of_kind(kind)}
-
-    def cells(row: record.Row | None) -> list[str]:
-        if row is None or "refused" in row:
-            return [f"refused: {refusals([row])}" if row else "not measured", ""]
-        return [f"`{row['split']}`", f"{gap(row):.1%}"]
-
-    networks = sorted({(row["family"], row["model"].split(":")[1]) for row in rows.values()})
-    lines = [
-        [family, f"`{name}`", *(cell for kind in kinds for cell in cells(rows.get(f"timm:{name}:{kind}")))]
-        for family, name in networks
-    ]
-    header = ["Family", "Network", "Pyramid: split", "Largest gap", "Embedding: split", "Largest gap"]
-    return f"{within_budget(list(rows.values()))}\n\n{table(header, lines)}"
-
-
-def detectors_and_hugging_face() -> str:
-    rows = of_kind("detector") + of_kind("hugging face")
-    lines = [
-        [
-            f"`{row['model']}`",
-            f"`{row['split']}`",
-            *(f"{row[key]:.3f}" for key in ("params_ratio", "macs_ratio")),
-        ]
-        for row in branched(rows)
-    ]
-    return f"{within_budget(rows)}\n\n{table(['Network', 'Split', 'Parameters', 'MACs'], lines)}"
+    return f"The refused ones are of {', '.join(counts)}."
 
 
 def left_out() -> str:
-    lines = [
-        [row["model"].partition(":")[2], row["refused"].partition(" Supported")[0]]
-        for row in of_kind("left out")
-    ]
-    return table(["Kind", "The error"], lines)
-
-
-def hybrids() -> str:
-    rows = of_kind("hybrid")
-    lines = [[name, f"{len(branched(own))} of {len(own)}", refusals(own)] for name, own in by_family(rows)]
-    return f"{within_budget(rows)}\n\n{table(['Family', 'Branched', 'Refused'], lines)}"
+    kinds = [row["model"].partition(":")[2] for row in of_kind("left out") if "refused" in row]
+    return f"Refused, with an error that says what is supported: {'; '.join(kinds)}."
 
 
 def machine() -> str:
@@ -157,13 +131,9 @@ of {median(ratios):.1f}x. Measured with {measured_on(PLANNING)}."""
 
 
 def growth() -> str:
-    lines = [
-        [row["model"], row["convs"], f"{row['seconds']:.2f}", f"{1000 * row['seconds'] / row['convs']:.1f}"]
-        for row in asked("growth")
-    ]
-    (memory,) = asked("memory")
-    return f"""{table(["Model", "Convs", "Seconds", "Milliseconds a conv"], lines)}
-
+    rows, (memory,) = asked("growth"), asked("memory")
+    milliseconds = [1000 * row["seconds"] / row["convs"] for row in rows]
+    return f"""Without weights, {len(rows)} ResNets and DenseNets take {min(milliseconds):.1f} to {max(milliseconds):.1f} ms for each conv.
 `branchify audit {memory["model"]}` peaks at {memory["peak_bytes"] / 1e9:.2f} GB, Python and torch included."""
 
 
