@@ -3,7 +3,8 @@
 import multiprocessing
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from math import prod
+from itertools import islice
+from math import ceil, prod
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from branchify.core.batches import Batch
 from branchify.core.preprocessing import Preprocessing
 from branchify.data.samples import Sample
 from branchify.data.streaming import ImageReader
@@ -114,6 +116,29 @@ class Images:
             if isinstance(batch, BranchifyError):
                 raise batch
             yield batch
+
+
+class ImageBatches:
+    """Images that are decoded once, and read many times. Without `classes` they have no labels."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        classes: Sequence[str] | None,
+        preprocessing: Preprocessing,
+        size: int,
+    ) -> None:
+        self.size, self.has_labels = size, classes is not None
+        names = [samples[0].class_name] if classes is None else classes
+        self._images = Images(samples, names, preprocessing, reused=True)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for inputs, labels in self._images.normalised(self.size):
+            yield Batch(inputs.contiguous(), labels if self.has_labels else None)
+
+    def inputs(self, most: int | None = None) -> Iterator[Tensor]:
+        count = None if most is None else ceil(most / self.size)
+        return (batch.inputs for batch in islice(self, count))
 
 
 def _processes_are_forked() -> bool:

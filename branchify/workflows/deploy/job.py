@@ -14,6 +14,7 @@ from branchify.core.info import ModelInfo
 from branchify.core.seen import SeenImages
 from branchify.data.digests import digests_of
 from branchify.data.folders import UNSPLIT
+from branchify.data.images import ImageBatches
 from branchify.data.samples import Sample
 from branchify.decide.calibrate import fewest_inputs, fit_predictor, require_classifier
 from branchify.engines.onnx_checksum import sealed
@@ -28,12 +29,14 @@ from branchify.workflows.deploy.candidates import Builder, Built, say
 from branchify.workflows.deploy.choice import Candidate
 from branchify.workflows.deploy.given_models import STACK, GivenModels
 from branchify.workflows.deploy.image_parts import FEWEST, divide, unlabelled_images
-from branchify.workflows.deploy.judge import ImageBatches, Judge
+from branchify.workflows.deploy.judge import Judge
 from branchify.workflows.held_out import calibrated_on
 from branchify.workflows.image_model import ImageModel
 from branchify.workflows.preprocessing import StatedPreprocessing, in_words
 from branchify.workflows.stack.labelled_images import Data, opened_for
 from branchify.workflows.stack.options import StackOptions
+
+_BATCH, _BATCH_OF_MASKS = 16, 4
 
 
 @dataclass(frozen=True)
@@ -164,7 +167,8 @@ class DeployJob:
         return judge if followed is None else judge.following(followed)
 
     def _batches(self, samples: Sequence[Sample]) -> ImageBatches:
-        return ImageBatches(samples, self.model, self.classes)
+        size = _BATCH_OF_MASKS if self.model.example.has_pixels else _BATCH
+        return ImageBatches(samples, self.classes or None, self.model.preprocessing, size)
 
     def _milliseconds(self, graphs: dict[Any, Any]) -> dict[Any, float]:
         return timing.milliseconds_of(graphs, self._images_to_time, self.settings.batch_size)

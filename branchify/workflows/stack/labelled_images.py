@@ -1,19 +1,18 @@
 """The labelled images of `branchify stack`: which of them choose, which score, and which only train."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from branchify.core.info import ModelInfo
 from branchify.core.seen import SeenImages
 from branchify.data.datasets import BUILT_IN, open_dataset
 from branchify.data.digests import digests_of
 from branchify.data.folders import UNSPLIT, split_named
-from branchify.data.images import Images
+from branchify.data.images import ImageBatches
 from branchify.data.labelled import LabelledData
 from branchify.data.options import LabelOptions
 from branchify.data.samples import Sample
@@ -91,14 +90,14 @@ class Roles:
     left_out: int  # images that would have been held out, had no member seen them
 
     def held_out(self, info: ModelInfo, batch_size: int) -> HeldOutBatches | None:
-        parts = [ImageBatches(part, info, batch_size) for part in (self.choosing, self.scoring) if part]
+        parts = [batches_of(part, info, batch_size) for part in (self.choosing, self.scoring) if part]
         chosen_by = SeenImages.of(digests_of(self.choosing)) if self.choosing else None
         chooses = torch.ones(len(self.choosing), dtype=torch.bool)
         return HeldOutBatches(parts, chooses, chosen_by) if parts else None
 
-    def shuffled_training(self, info: ModelInfo, batch_size: int) -> "ImageBatches | None":
+    def shuffled_training(self, info: ModelInfo, batch_size: int) -> ImageBatches | None:
         some = random.Random(0).sample(self.training, min(len(self.training), _TRAINING_IMAGES))
-        return ImageBatches(some, info, batch_size) if len(some) > 1 else None
+        return batches_of(some, info, batch_size) if len(some) > 1 else None
 
 
 def roles_in(dataset: LabelledData, data: str, infos: Sequence[ModelInfo], split: str | None) -> Roles:
@@ -133,13 +132,6 @@ def apart_from(taken: Sequence[Sample], samples: Sequence[Sample]) -> list[Sampl
     return [sample for sample, digest in pairs if digest not in digests and sample.group not in groups]
 
 
-class ImageBatches:
-    """`Images.normalised`, for each of many passes."""
-
-    def __init__(self, samples: Sequence[Sample], info: ModelInfo, batch_size: int) -> None:
-        assert info.preprocessing is not None
-        classes = list(map(str, info.class_names or ()))
-        self.images, self.batch_size = Images(samples, classes, info.preprocessing, reused=True), batch_size
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return self.images.normalised(self.batch_size)
+def batches_of(samples: Sequence[Sample], info: ModelInfo, batch_size: int) -> ImageBatches:
+    assert info.preprocessing is not None
+    return ImageBatches(samples, list(map(str, info.class_names or ())), info.preprocessing, batch_size)
