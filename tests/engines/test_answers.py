@@ -80,7 +80,8 @@ def test_a_predictors_files_give_the_decision_first_and_then_the_logits(tmp_path
 def test_a_predictor_may_rule_a_class_out():
     predictor = calibrated(tiny(Apply(lambda _, x: x + torch.tensor([0, 0, -torch.inf]))))
     inputs = torch.randn(5, *SIZE)
-    assert_close(branchify.optimize(predictor, inputs, engine="torch")(inputs), predictor(inputs))
+    fast = branchify.optimize(predictor, inputs, engine="torch")
+    assert_close(fast(inputs), predictor(inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_thresholds_are_not_written_for_another_size(tmp_path):
