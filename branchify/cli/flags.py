@@ -9,7 +9,8 @@ import typer
 from branchify.errors import BranchifyError
 
 MODEL_HELP = (
-    "A timm or hf-hub: name, torchvision:NAME, paper:NAME, package.module:factory, a saved model or a run."
+    "A timm or hf-hub: name, torchvision:NAME, a Hugging Face OWNER/NAME, paper:NAME, "
+    "package.module:factory, a saved model or a run."
 )
 DATA_HELP = "Class folders, images/ and masks/, a CSV file of labels, or cifar10, cifar100 or fashion-mnist."
 RUN_HELP = "A run's folder, a saved model or an ONNX file."
