@@ -21,6 +21,7 @@ from torch import Tensor
 
 import branchify
 from benchmarks import deploy_folds, record
+from benchmarks.accuracy.training import stack_of
 from branchify._utils.engine_imports import import_onnxruntime
 from branchify.engines.capture import quietly
 from branchify.engines.onnx_engines import OnnxRuntime
@@ -92,8 +93,7 @@ def measure(name: str, data: Path, work: Path, budget: float | None) -> record.R
     if not files[THEIR_INT8].exists():
         branchify.export(models[0], files[ONE])
         if len(models) > 1:
-            stack = branchify.Stack(models, torch.full((len(models),), 1 / len(models)))
-            branchify.export(stack, files[ENSEMBLE], input_size=images.shape[1:])
+            branchify.export(stack_of(models), files[ENSEMBLE], input_size=images.shape[1:])
         quantized_by_onnx_runtime(
             files[ONE], files[THEIR_INT8], labelled(models[0], folder / "aside" / "val", 64)[0]
         )

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 import branchify
 from benchmarks import deploy_folds, record
+from benchmarks.image_tensors import save
 from branchify._utils.timing import ratio, take_turns
 from branchify.core.batches import Batch
 from branchify.core.preprocessing import Preprocessing
@@ -52,8 +53,7 @@ BATCH = 10
 
 def cached(file: Path, compute: Callable[[], object]):
     if not file.exists():
-        torch.save(compute(), draft := file.with_suffix(".draft"))
-        draft.replace(file)
+        save(compute(), file)
     return torch.load(file)
 
 

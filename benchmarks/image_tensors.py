@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from branchify._utils.atomic import drafting
+
 SPLITS = ("train", "test")
 Split = tuple[Tensor, Tensor]  # uint8 images (count, 3, height, width), and their labels
 
@@ -42,8 +44,8 @@ def keep(source: Path, store: Path) -> None:
 
 def save(content: object, file: Path) -> None:
     """A call that is cut off leaves no half of a file."""
-    torch.save(content, draft := file.with_suffix(".draft"))
-    draft.replace(file)
+    with drafting(file) as draft:
+        torch.save(content, draft)
 
 
 def kept(store: Path) -> dict[str, Tensor]:

@@ -12,6 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from branchify._utils.atomic import write_atomically
+
 RESULTS = Path(__file__).parent / "results"
 Row = dict[str, Any]
 
@@ -50,9 +52,8 @@ def write(path: Path, about: dict[str, Any], rows: list[Row]) -> None:
             environments.append(own)
         lines.append(json.dumps(row | {"environment": environments.index(own)}))
     results = ",\n".join(lines)
-    draft = path.with_suffix(".draft")
-    draft.write_text(f'{{"environments": {json.dumps(environments)}, "results": [\n{results}\n]}}\n')
-    draft.replace(path)
+    text = f'{{"environments": {json.dumps(environments)}, "results": [\n{results}\n]}}\n'
+    write_atomically(path, text.encode())
 
 
 def rounded(row: Row) -> Row:

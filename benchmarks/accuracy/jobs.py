@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.accuracy.studies import ARMS, DEEP, PLAIN, SEEDS, Arm, Setting, Study
+from branchify._utils.atomic import write_atomically
 
 Outcome = dict[str, Any]
 
@@ -43,9 +44,7 @@ class Work:
         return self._outcomes[job.name]
 
     def keep(self, job: Job, outcome: Outcome) -> None:
-        draft = self._file_of(job).with_suffix(".draft")
-        draft.write_text(json.dumps(outcome))
-        draft.replace(self._file_of(job))
+        write_atomically(self._file_of(job), json.dumps(outcome).encode())
 
     def has_done(self, *jobs: Job) -> bool:
         return all(self._file_of(job).exists() for job in jobs)

@@ -15,6 +15,7 @@ from benchmarks.accuracy.own_samples import with_own_samples
 from benchmarks.accuracy.studies import DEEP, PLAIN
 from branchify._utils.introspect import best_device
 from branchify.core.info import ModelInfo
+from branchify.loop import Diverged
 from branchify.metrics.evaluation import Evaluation, rank
 from branchify.nn.stack import Stack
 from branchify.workflows.bench.side_by_side import describe_device
@@ -63,9 +64,7 @@ def perform(job: Job, folder: Path, work: Work) -> None:
     try:
         with with_own_samples() if job.arm.has_own_samples else nullcontext():
             result = train(job, folder, work.run_of(job), teacher=ensemble)
-    except branchify.BranchifyError as error:
-        if "is not finite" not in str(error):
-            raise
+    except Diverged:
         work.keep(job, about | {"rank": [inf, inf]})  # a rate that is too high has lost, like any other
         return
     plan = result.model.plan
@@ -88,7 +87,7 @@ def _tested(model: nn.Module, job: Job, folder: Path) -> Outcome:
 def _by_image(evaluation: Evaluation, job: Job) -> Outcome:
     """The scores, and each image's share in those on which models are compared."""
     tally, (main, nll, *_) = evaluation.scorer.tally, evaluation.scorer.compared
-    columns = {"main": tally[main], "nll": tally[nll], "confidence": evaluation.confidence}
+    columns = {"main": tally[main], "nll": tally[nll]}
     accepted = branchify.metrics.accepted_at_risk(evaluation.confidence, tally["error"], job.study.risk)
     return {
         "scores": evaluation.scores() | {"accepted": accepted},

@@ -141,9 +141,7 @@ class Trainer:
                 return self.loop.epoch(own_batches, self._loss, partial(self._after_step, advance))
         except Diverged as error:
             kept = f"{self.folder.checkpoint_file} keeps epoch {epoch}. " if epoch else ""
-            raise BranchifyError(
-                f"{error} in epoch {epoch + 1}. {kept}Train again with a lower lr=."
-            ) from None
+            raise Diverged(f"{error} in epoch {epoch + 1}. {kept}Train again with a lower lr=.") from None
 
     def _loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         fabric, recipe, teacher = self.fabric, self.setup.recipe, self.setup.teacher
