@@ -10,6 +10,7 @@ import timm
 import torch
 from PIL import Image
 from torch import nn
+from torch.fx.experimental.optimization import fuse
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import branchify
@@ -211,6 +212,14 @@ def test_a_short_fine_tune_keeps_the_statistics_of_a_start_that_answers_well(
     assert torch.equal(stage[1].running_mean, source.stage1[1].running_mean) == is_frozen
     assert json.loads((tmp_path / "run.json").read_text())["lr"] == (4.9e-5 if is_frozen else 1e-3)
     branchify.train(source, data, tmp_path, pretrained=True, epochs=2, n=1, resume=True, **options)
+
+
+def test_a_short_fine_tune_without_batch_norm_takes_the_low_rate_too(data, tmp_path):
+    source = fuse(tiny_net(10).eval())
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in source.modules())
+    branchify.train(source, data, tmp_path, pretrained=True, epochs=2, n=1)
+    settings = json.loads((tmp_path / "run.json").read_text())
+    assert (settings["lr"], settings["frozen_norms"]) == (4.9e-5, False)
 
 
 def test_the_starts_score_comes_first_and_names_stay_text(tmp_path, capsys):

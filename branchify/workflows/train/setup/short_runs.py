@@ -1,7 +1,10 @@
-"""A short fine-tune of a start that answers well already keeps its BatchNorm statistics.
+"""A short fine-tune of a start that answers well already takes a low rate, and keeps its statistics.
 
-Batch statistics would change every feature at the first step, and a few steps cannot make up for that.
+The usual rate, or BatchNorm's batch statistics, would change every feature at once, and a few steps cannot
+make up for that.
 """
+
+from dataclasses import replace
 
 from branchify.core.norms import batch_norms
 from branchify.core.running import answers
@@ -16,10 +19,12 @@ _TRIED_IMAGES = 32
 
 def recipe_for(network: Ensemble, setup: Setup, options: TrainingOptions) -> Recipe:
     """The recipe of a new run, now that its start can be tried. A named preset stands as it is."""
-    if options.recipe or not setup.start.is_trained or not batch_norms(network):
+    if options.recipe or not setup.start.is_trained:
         return setup.recipe
     frozen = with_frozen_norms(setup.recipe, options.recipe_changes, len(setup.train))
-    return frozen if frozen and _answers_well(network, setup) else setup.recipe
+    if frozen is None or not _answers_well(network, setup):
+        return setup.recipe
+    return replace(frozen, frozen_norms=bool(batch_norms(network)))
 
 
 def _answers_well(network: Ensemble, setup: Setup) -> bool:
