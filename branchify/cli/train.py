@@ -159,6 +159,7 @@ def train(
 
 def _in_words(result: "TrainingResult", document: dict[str, Any], out: Path) -> str:
     from branchify.report import tables
+    from branchify.report.summary import why_nothing_is_accepted
     from branchify.workflows.train.messages import title_of
     from branchify.workflows.train.run_folder import RunFolder
 
@@ -182,7 +183,7 @@ def _in_words(result: "TrainingResult", document: dict[str, Any], out: Path) -> 
             f"Saved {run.predictor_file}: it accepts {promise['accepted']:.0%} of the images{at_risk}"
         )
         if not promise["accepted"]:
-            lines.append("Add validation images, or allow more errors with branchify calibrate --risk.")
+            lines.append(f"{why_nothing_is_accepted(promise)} Add images, or run branchify calibrate --risk.")
     if advice := result.recommendation:
         path = run.path if advice.choice == "ensemble" else run.plain.path
         lines += [f"Saved {run.comparison_file}: the two models side by side", "", advice.sentence(path)]

@@ -109,7 +109,7 @@ def calibrate_saved(
     model = model.for_labels_of(dataset)
     require_classifier("calibrate", model.task, model.example)
     held_out, classes = (
-        images_to_fit_on(dataset, data, model.info, split),
+        images_to_fit_on(dataset, data, model.info, model.title, split),
         model.classes_in(dataset, class_order),
     )
     samples = independent(held_out.samples)

@@ -93,6 +93,6 @@ def _fitting_data(
     model.info.with_changes(task=model.task).attach_to(network)
     # Images that chose the epoch flatter the whole model, which only makes these steps more cautious.
     info = model.info.with_changes(chosen_by=None, chosen_on=None)
-    samples = images_to_fit_on(dataset, options.data, info, options.split).samples
+    samples = images_to_fit_on(dataset, options.data, info, title, options.split).samples
     batches = partial(model.batches, samples, model.classes_in(dataset, options.class_order))
     return batches, SeenImages.of(digests_of(samples))

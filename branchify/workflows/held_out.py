@@ -34,9 +34,10 @@ def open_labelled(data: str | os.PathLike[str], options: LabelOptions, model: Im
 
 
 def images_to_score(
-    dataset: LabelledData, data: str | os.PathLike[str], infos: Sequence[ModelInfo], split: str | None
+    dataset: LabelledData, data: str | os.PathLike[str], models: Sequence[ImageModel], split: str | None
 ) -> HeldOut:
     """By default the test split, else val, else all. A named split may be one that the model knows."""
+    infos = [model.info for model in models]
     divided = as_it_was_divided(dataset, infos, split)
     name = _split_called(split, divided, ("test", "val", "train", UNSPLIT))
     may_have_learned_them = any(info.learned_more or info.held_out_from for info in infos)
@@ -44,17 +45,20 @@ def images_to_score(
         require_word_that_it_is_new(data, split)
     if split is not None and name == "train":
         return HeldOut(name, divided.splits[name], 0)
-    held_out = _not_learned(divided, name, infos)
+    held_out = _whole(divided, name)
+    for model in models:
+        held_out = _not_learned(held_out, divided, model.info, model.title)
     if split is not None:
         return held_out
     advice = f"Give other images, or pass split={name!r} for a score that is a little too high."
-    return _without(
-        held_out, _chosen_by(divided, name, infos), f"chose the model's epoch or weights. {advice}"
-    )
+    for model in models:
+        why_none = f"chose the epoch or weights of {model.title}. {advice}"
+        held_out = _without(held_out, _chosen_by(divided, name, [model.info]), why_none)
+    return held_out
 
 
 def images_to_fit_on(
-    dataset: LabelledData, data: str | os.PathLike[str], info: ModelInfo, split: str | None
+    dataset: LabelledData, data: str | os.PathLike[str], info: ModelInfo, title: str, split: str | None
 ) -> HeldOut:
     """By default the val split, else all. They are in a random order, and the model owes them nothing."""
     divided = as_it_was_divided(dataset, [info], split)
@@ -63,11 +67,13 @@ def images_to_fit_on(
         raise BranchifyError("A model is too sure of its training images to set thresholds on. Use val.")
     if name == UNSPLIT and not info.records_all_it_learned:
         require_word_that_it_is_new(data, split)
-    advice = "Give other images. Those of split='test' will do, but are then no longer a test."
+    advice = "Give other images."
+    if "test" in divided.splits and name != "test":
+        advice += " Those of split='test' will do, but are then no longer a test."
     held_out = _without(
-        _not_learned(divided, name, [info]),
+        _not_learned(_whole(divided, name), divided, info, title),
         _chosen_by(divided, name, [info]),
-        f"chose the model's epoch or weights, so what is fitted on them would be too hopeful. {advice}",
+        f"chose the epoch or weights of {title}, so what is fitted on them would be too hopeful. {advice}",
     )
     return replace(held_out, samples=random.Random(0).sample(held_out.samples, len(held_out.samples)))
 
@@ -142,13 +148,14 @@ def _learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> s
     return learned
 
 
-def _not_learned(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> HeldOut:
+def _whole(dataset: LabelledData, split: str) -> HeldOut:
     training = dataset.splits.get("train", []) if split != "train" and dataset.was_divided else []
-    everything, learned = (
-        HeldOut(split, dataset.splits[split], len(training)),
-        _learned(dataset, split, infos),
-    )
-    return _without(everything, learned, "are ones that the model was trained on. Give others.")
+    return HeldOut(split, dataset.splits[split], len(training))
+
+
+def _not_learned(held_out: HeldOut, dataset: LabelledData, info: ModelInfo, title: str) -> HeldOut:
+    learned = _learned(dataset, held_out.split, [info])
+    return _without(held_out, learned, f"are ones that {title} was trained on. Give others.")
 
 
 def _chosen_by(dataset: LabelledData, split: str, infos: Sequence[ModelInfo]) -> set[int]:

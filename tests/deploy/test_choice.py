@@ -32,6 +32,8 @@ def test_an_error_is_better_when_lower_and_may_grow_by_a_share():
     assert choose(models, 0, 1)[0].name == "own"
 
 
-def test_a_budget_that_nothing_meets_names_the_fastest():
-    with pytest.raises(BranchifyError, match=r"budget=0\.1\. The fastest \(bad\) takes 0\.20"):
+def test_a_budget_that_nothing_meets_names_the_fastest_with_their_scores():
+    with pytest.raises(
+        BranchifyError, match=r"budget=0\.1.* 0\.20x with accuracy 0\.500 \(bad\); 0\.40x.*int8"
+    ):
         choose(CLASSIFIERS, 0, 0.1)

@@ -1,12 +1,16 @@
 """`compare` names the model to use, and its report shows why."""
 
+import re
+
 import pytest
 import torch
 
 import branchify
+from branchify import BranchifyError
 from branchify.metrics.evaluation import Evaluation, compare
 from branchify.workflows.train.recommendation import recommend
-from tests.training.support import make_folder, make_masks, tiny_unet, train
+from branchify.workflows.train.steps.trainer import Trainer
+from tests.training.support import make_folder, make_masks, tiny_net, tiny_unet, train
 
 
 def scored(wrong, margin=1.0):
@@ -46,6 +50,23 @@ def test_either_model_is_ready_to_use_and_the_report_names_one(tmp_path):
 
     assert train(tmp_path / "data", run, epochs=0, overwrite=True).recommendation is None
     assert not (run / "comparison.html").exists()
+
+
+def test_a_model_that_fell_behind_its_start_is_named_wherever_it_gets_in_the_way(tmp_path, monkeypatch):
+    data, run = tmp_path / "data", tmp_path / "run"
+    make_folder(data / "train", 8)
+    make_folder(data / "val", 40, seed=1)
+    monkeypatch.setattr(Trainer, "fell_behind", property(lambda trainer: trainer.model.plan.n == 1))
+    result = train(data, run, tiny_net(), pretrained=True, epochs=1, compare=True)
+    assert (result.fell_behind, result.plain_fell_behind) == (False, True)
+    for text in result.verdict, (run / "comparison.html").read_text("utf-8"):
+        assert "left the plain model worse than at the start" in text
+
+    cause = re.escape(f"chose the epoch or weights of {run / 'plain'}")
+    with pytest.raises(BranchifyError, match=cause):
+        branchify.evaluate(run, data, against=run / "plain")
+    with pytest.raises(BranchifyError, match=rf"{cause}.*Give other images\.$"):  # there is no test split
+        branchify.deploy([run, run / "plain"], data, tmp_path / "model.onnx")
 
 
 def test_a_report_shows_masks_and_leaves_the_users_own_file(tmp_path):

@@ -36,11 +36,7 @@ def choose(candidates: Sequence[Candidate], max_drop: float, budget: float | Non
     title = in_a_sentence(candidates[0].main_score)
     if budget is not None:
         if not (affordable := [each for each in candidates if each.time <= budget]):
-            fastest = min(candidates, key=lambda each: each.time)
-            raise BranchifyError(
-                f"No candidate is within budget={budget:g}. The fastest ({fastest.name}) takes "
-                f"{fastest.time:.2f} of the first model's time. Raise the budget, or leave out budget."
-            )
+            raise _over_budget(candidates, budget)
         chosen = min(affordable, key=lambda each: (_loss(each), each.time, each.scores.get("nll", 0)))
         return chosen, (
             f"It has the best {title} of the {len(affordable)} that take at most {budget:g}x the time of "
@@ -55,6 +51,18 @@ def choose(candidates: Sequence[Candidate], max_drop: float, budget: float | Non
     return (
         chosen,
         f"{among} within {allowed} of the best {title} ({best.name}).{hint}",
+    )
+
+
+def _over_budget(candidates: Sequence[Candidate], budget: float) -> BranchifyError:
+    """With the scores, since the very fastest may be of no use."""
+    fastest = "; ".join(
+        f"{each.time:.2f}x with {in_a_sentence(each.main_score)} {each.score:.3f} ({each.name})"
+        for each in sorted(candidates, key=lambda each: each.time)[:3]
+    )
+    return BranchifyError(
+        f"No candidate is within budget={budget:g}. The fastest take {fastest}. "
+        "Raise the budget, or leave out budget."
     )
 
 

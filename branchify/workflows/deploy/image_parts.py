@@ -49,12 +49,12 @@ def unlabelled_images(data: str | os.PathLike[str], is_stated: bool) -> Labelled
 def divide(
     dataset: LabelledData,
     data: str | os.PathLike[str],
-    infos: Sequence[ModelInfo],
+    models: Sequence[tuple[str, ModelInfo]],
     split: str | None,
     to_calibrate: int | None,
 ) -> ImageParts:
     """A test split reports. `to_calibrate` is the fewest that the promises need, or None for no promise."""
-    held_out = [images_to_fit_on(dataset, data, info, split) for info in infos]
+    held_out = [images_to_fit_on(dataset, data, info, title, split) for title, info in models]
     new_to_all = set.intersection(*({sample.name for sample in each.samples} for each in held_out))
     pool = independent([sample for sample in held_out[0].samples if sample.name in new_to_all])
     random.Random(0).shuffle(pool)
@@ -62,7 +62,7 @@ def divide(
 
     tests: list[Sample] = []
     if "test" in dataset.splits and split_named(held_out[0].split) != "test":
-        tests = independent(apart_from(pool, unseen_by(infos, dataset, "test")))
+        tests = independent(apart_from(pool, unseen_by([info for _, info in models], dataset, "test")))
         left_out += len(dataset.splits["test"]) - len(tests)
     others = FEWEST if len(tests) >= FEWEST else 2 * FEWEST
     if len(pool) < others + (to_calibrate or 0):

@@ -74,7 +74,8 @@ class DeployJob:
         if self.is_classifier:
             to_calibrate = max(FEWEST, *fewest_inputs(self.risk, self.coverage).values(), 0)
         split = settings.split if self.classes else UNSPLIT
-        self.parts = divide(dataset, data.location, members.infos, split, to_calibrate)
+        titled = [(given.names[file], info) for file, info in zip(members.files, members.infos, strict=True)]
+        self.parts = divide(dataset, data.location, titled, split, to_calibrate)
         if self.is_classifier and self.classes:
             warn_of_absent_classes(self.parts.calibrating, self.classes)
         self.sources = given.sources(self.model.task.kind)

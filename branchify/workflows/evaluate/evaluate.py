@@ -79,7 +79,7 @@ def evaluate(
 
     dataset = open_labelled(data, LabelOptions(task, label_columns, images, masks, ignore_index), models[0])
     models = [each.for_labels_of(dataset) for each in models]
-    held_out = images_to_score(dataset, data, [each.info for each in models], split)
+    held_out = images_to_score(dataset, data, models, split)
     scorers = [_Scoring(each, each.classes_in(dataset, class_order), batch_size) for each in models]
 
     evaluation, *others = (replace(each.score(held_out, unfamiliar), risk=risk) for each in scorers)

@@ -10,29 +10,30 @@ import torch
 from branchify.core.running import answers
 from branchify.errors import BranchifyError
 from branchify.files.results import require_replaceable, write_result
-from branchify.metrics.evaluation import Evaluation, compare
 from branchify.nn.ensemble import Ensemble
 from branchify.report.page import page_of
 from branchify.report.pictures import Pictures, pictures_of
-from branchify.workflows.train.recommendation import recommend
+from branchify.workflows.train.result import TrainingResult
 from branchify.workflows.train.run_folder import RunFolder
 from branchify.workflows.train.setup.prepare import Setup
-
-Scored = tuple[Ensemble, Evaluation]  # on the CPU
 
 _BATCH = 8
 
 
 def write_comparison(
-    ensemble: Scored, plain: Scored, setup: Setup, run: RunFolder, data: str | os.PathLike[str]
+    result: TrainingResult, plain: Ensemble, setup: Setup, run: RunFolder, data: str | os.PathLike[str]
 ) -> None:
     try:
         require_replaceable(run.comparison_file)
     except BranchifyError:
         warnings.warn(f"{run.comparison_file} is not branchify's own, so no report is written.", stacklevel=2)
         return
-    recommendation = recommend(compare(ensemble[1], plain[1]))
-    contenders = [(*ensemble, run.path), (*plain, run.plain.path)]
+    recommendation = result.recommendation
+    assert recommendation and result.plain_evaluation
+    contenders = [
+        (result.model, result.evaluation, run.path),
+        (plain, result.plain_evaluation, run.plain.path),
+    ]
     if recommendation.choice == "plain":
         contenders.reverse()
     (model, evaluation, path), (_, other, other_path) = contenders
@@ -41,7 +42,7 @@ def write_comparison(
         [str(path), str(other_path)],
         os.fspath(data),
         list(_pictures(model, evaluation.mistakes(), setup)),
-        advice=recommendation.sentence(path),
+        advice=f"{recommendation.sentence(path)} {result.caveat}",
     )
     write_result(run.comparison_file, page)
 

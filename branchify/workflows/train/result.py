@@ -25,6 +25,7 @@ class TrainingResult:
     predictor: Predictor | None = None  # the model, calibrated on the validation images
     why_not_calibrated: str | None = None
     fell_behind: bool = False  # the last epoch was worse than the start, so `model` is the best epoch
+    plain_fell_behind: bool = False
 
     @property
     def comparison(self) -> PairedComparison | None:
@@ -36,7 +37,18 @@ class TrainingResult:
         """Whether branching helped, in a sentence."""
         if (comparison := self.comparison) is None:
             return None
-        return f"{comparison.verdict('Branching', 'the plain model')} This is one seed."
+        return f"{comparison.verdict('Branching', 'the plain model')} {self.caveat}"
+
+    @property
+    def caveat(self) -> str:
+        """What the comparison's interval does not cover."""
+        sides = {"the ensemble": self.fell_behind, "the plain model": self.plain_fell_behind}
+        if not (behind := " and ".join(name for name, fell_behind in sides.items() if fell_behind)):
+            return "This is one seed."
+        return (
+            f"This is one seed, and training left {behind} worse than at the start. The best epoch stands "
+            "in, with scores that are a little too high and no calibration. Compare again at a lower rate."
+        )
 
     @property
     def recommendation(self) -> Recommendation | None:
@@ -54,6 +66,7 @@ class TrainingResult:
             "recommendation": recommendation and asdict(recommendation),
             "best_epoch": self.best_epoch,
             "fell_behind": self.fell_behind,
+            "plain_fell_behind": self.plain_fell_behind,
             "calibration": None if self.predictor is None else ModelInfo.of(self.predictor).calibration,
         }
 

@@ -53,7 +53,7 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
             folder = home.replacement
         on_first_process(fabric, partial(announce, setup))
         trainer = _trainer(job, folder, options, setup, fabric)
-        evaluation, model, plain_evaluation = trainer.fit(), trainer.model, None
+        evaluation, model, plain, plain_evaluation = trainer.fit(), trainer.model, None, None
         reason = _calibrate(model, setup, folder, fabric)
         for plain_job in plain_jobs:
             plain = _trainer(plain_job, folder.plain, options, setup, fabric)
@@ -61,20 +61,22 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
             _calibrate(plain.model, setup, folder.plain, fabric)
         if folder is not home:
             on_first_process(fabric, home.take_replacement)
-        if plain_evaluation:
-            scored = (model.cpu(), evaluation), (plain.model.cpu(), plain_evaluation)
-            on_first_process(fabric, partial(write_comparison, *scored, setup, home, options.data))
         predictor = None if reason else cast(Predictor, load(home.predictor_file, setup.start.own_layers))
-    return TrainingResult(
-        note_weights(model.cpu()),
-        evaluation,
-        plain_evaluation,
-        fabric.is_global_zero,
-        trainer.best_epoch,
-        predictor,
-        reason,
-        trainer.fell_behind,
-    )
+        result = TrainingResult(
+            note_weights(model.cpu()),
+            evaluation,
+            plain_evaluation,
+            fabric.is_global_zero,
+            trainer.best_epoch,
+            predictor,
+            reason,
+            trainer.fell_behind,
+            plain is not None and plain.fell_behind,
+        )
+        if plain:
+            write = partial(write_comparison, result, plain.model.cpu(), setup, home, options.data)
+            on_first_process(fabric, write)
+    return result
 
 
 def _calibrate(model: Ensemble, setup: Setup, folder: RunFolder, fabric: Fabric) -> str | None:
