@@ -71,9 +71,9 @@ def _strong(data: str, epochs: int) -> Study:
     return Study("strong", data, _RESNET, keywords, _FOR_STRONG)
 
 
-def _finetune(data: str, epochs: int, *settings: Setting) -> Study:
+def _finetune(data: str, epochs: int, *settings: Setting, trials: tuple[Arm, ...] = ()) -> Study:
     keywords = {"recipe": "finetune", "pretrained": True, "epochs": epochs, "input_size": (3, 128, 128)}
-    return Study("finetune", data, "resnet18.a1_in1k", keywords, settings)
+    return Study("finetune", data, "resnet18.a1_in1k", keywords, settings, trials)
 
 
 CAMVID = Study(
@@ -104,6 +104,7 @@ STUDIES = (
     _paper("trashnet", 50),
     _TRIALS,
     _strong("trashnet", 70),
-    _finetune("clothing", 2, Setting(1e-3, 0.01)),  # what both sides chose on TrashNet
+    # With the setting that both sides chose on TrashNet.
+    _finetune("clothing", 2, Setting(1e-3, 0.01), trials=(_weighted(1), _split_at("layer3"), *_TAUGHT)),
     _strong("clothing", 35),
 )
