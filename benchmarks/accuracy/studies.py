@@ -99,7 +99,7 @@ _TRIALS = Study(
 # The most important come first, since a deadline leaves the last ones undone.
 STUDIES = (
     _paper("clothing", 40),
-    _finetune("trashnet", 4, Setting(1e-3, 0.01), Setting(3e-4, 0.01)),
+    _finetune("trashnet", 4, Setting(1e-3, 0.01), Setting(3e-4, 0.01), trials=(_split_at("layer3"),)),
     CAMVID,
     _paper("trashnet", 50),
     _TRIALS,
