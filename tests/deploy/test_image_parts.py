@@ -20,7 +20,7 @@ def samples(numbers, prefix="", group=lambda _: None):
 
 def having_seen(learned=(), chosen_by=()):
     learned, chosen_by = (SeenImages.of(digests_of(samples(numbers))) for numbers in (learned, chosen_by))
-    return ModelInfo(learned_from=learned, chosen_by=chosen_by)
+    return "model", ModelInfo(learned_from=learned, chosen_by=chosen_by)
 
 
 def numbers_in(parts):
@@ -46,7 +46,7 @@ def test_a_test_split_only_reports_and_shares_no_group_with_the_others():
 
     splits = {"val": samples(range(401), "", patient), "test": samples(range(401, 450), "", patient)}
     choosing, calibrating, reporting = numbers_in(
-        divide(LabelledData(("a", "b"), splits), "", [ModelInfo()], None, 59)
+        divide(LabelledData(("a", "b"), splits), "", [("model", ModelInfo())], None, 59)
     )
     assert sorted(number // 2 for number in choosing + calibrating) == list(range(201))
     assert [number // 2 for number in reporting] == list(range(201, 225))
@@ -55,7 +55,11 @@ def test_a_test_split_only_reports_and_shares_no_group_with_the_others():
 def test_the_number_that_it_asks_for_is_enough():
     def divided(count):
         return divide(
-            LabelledData(("a", "b"), {"val": samples(range(count))}), "photos", [ModelInfo()], None, 59
+            LabelledData(("a", "b"), {"val": samples(range(count))}),
+            "photos",
+            [("model", ModelInfo())],
+            None,
+            59,
         )
 
     with pytest.raises(BranchifyError, match=r"has 98 images .* at least 99"):
