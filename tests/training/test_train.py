@@ -17,7 +17,7 @@ import branchify
 from branchify import BranchifyError, Evaluation, TrainingResult
 from branchify.data import images
 from branchify.loop import TrainingLoop
-from branchify.workflows.train.recipe import PRESETS, fitted_to_run, with_frozen_norms
+from branchify.workflows.train.recipe import PRESETS, fitted_to_run, with_low_rate
 from tests.support import Apply, same_weights
 from tests.training.support import FACTORY, make_folder, on_a_cpu, tiny_net, train
 
@@ -193,8 +193,8 @@ def test_the_default_recipe_suits_the_run_and_keeps_what_was_given(images, chang
     ("epochs", "changes", "rate"),
     [(4, {}, 4e-5), (100, {}, 1e-4), (101, {}, None), (4, {"lr": 1e-4}, 1e-4), (4, {"lr": 2e-4}, None)],
 )
-def test_norms_are_frozen_only_for_few_steps_at_a_low_rate(epochs, changes, rate):
-    recipe = with_frozen_norms(PRESETS["finetune"].with_changes({"epochs": epochs}), changes, images=50)
+def test_the_rate_is_low_only_for_few_steps_and_unless_a_higher_one_is_given(epochs, changes, rate):
+    recipe = with_low_rate(PRESETS["finetune"].with_changes({"epochs": epochs}), changes, images=50)
     assert (recipe and recipe.lr) == rate
 
 

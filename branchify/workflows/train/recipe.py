@@ -18,9 +18,9 @@ _FULL_RATE_STEPS = 1000
 # Decay adds up step by step, so a short run needs more of it. Tenfold is the most that was seen to help.
 _USUAL_DECAY_STEPS, _MOST_DECAY_FACTOR = 10_000, 10
 _WARMUP_SHARE, _WARMUP_STEPS, _LONGEST_WARMUP = 0.025, 50, 0.3
-_MOST_FROZEN_STEPS = 100
+_MOST_LOW_RATE_STEPS = 100
 # Without batch statistics to steady it, a network bears a tenth of the usual rate, and needs a warm-up.
-_FROZEN_RATE, _FULL_FROZEN_RATE_STEPS = 1e-4, 25
+_LOW_RATE, _FULL_LOW_RATE_STEPS = 1e-4, 25
 
 
 @dataclass(frozen=True)
@@ -122,13 +122,13 @@ def fitted_to_run(preset: Recipe, changes: Mapping[str, Any], images: int, proce
     return recipe.with_changes({**fitted, **changes})
 
 
-def with_frozen_norms(recipe: Recipe, changes: Mapping[str, Any], images: int) -> Recipe | None:
-    """None if the run is long enough to adapt to batch statistics, or was given a rate that needs them."""
+def with_low_rate(recipe: Recipe, changes: Mapping[str, Any], images: int) -> Recipe | None:
+    """For a short fine-tune. None if the run is long enough for the usual rate, or was given a higher one."""
     steps = recipe.steps(images)
-    rate = _FROZEN_RATE * min(sqrt(steps / _FULL_FROZEN_RATE_STEPS), 1)
-    if not 0 < steps <= _MOST_FROZEN_STEPS or changes.get("lr", rate) > _FROZEN_RATE:
+    rate = _LOW_RATE * min(sqrt(steps / _FULL_LOW_RATE_STEPS), 1)
+    if not 0 < steps <= _MOST_LOW_RATE_STEPS or changes.get("lr", rate) > _LOW_RATE:
         return None
-    return recipe.with_changes({"lr": changes.get("lr", _rounded(rate)), "frozen_norms": True})
+    return recipe.with_changes({"lr": changes.get("lr", _rounded(rate))})
 
 
 def _rounded(value: float) -> float:

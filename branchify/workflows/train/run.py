@@ -53,8 +53,9 @@ def run(options: TrainingOptions, fabric: Fabric) -> TrainingResult:
             folder = home.replacement
         on_first_process(fabric, partial(announce, setup))
         trainer = _trainer(job, folder, options, setup, fabric)
-        evaluation, model, plain, plain_evaluation = trainer.fit(), trainer.model, None, None
+        evaluation, model = trainer.fit(), trainer.model
         reason = _calibrate(model, setup, folder, fabric)
+        plain, plain_evaluation = None, None
         for plain_job in plain_jobs:
             plain = _trainer(plain_job, folder.plain, options, setup, fabric)
             plain_evaluation = plain.fit()

@@ -11,7 +11,7 @@ from branchify.core.running import answers
 from branchify.errors import BranchifyError
 from branchify.nn.ensemble import Ensemble
 from branchify.workflows.train.options import TrainingOptions
-from branchify.workflows.train.recipe import Recipe, with_frozen_norms
+from branchify.workflows.train.recipe import Recipe, with_low_rate
 from branchify.workflows.train.setup.prepare import Setup
 
 _TRIED_IMAGES = 32
@@ -21,10 +21,10 @@ def recipe_for(network: Ensemble, setup: Setup, options: TrainingOptions) -> Rec
     """The recipe of a new run, now that its start can be tried. A named preset stands as it is."""
     if options.recipe or not setup.start.is_trained:
         return setup.recipe
-    frozen = with_frozen_norms(setup.recipe, options.recipe_changes, len(setup.train))
-    if frozen is None or not _answers_well(network, setup):
+    gentle = with_low_rate(setup.recipe, options.recipe_changes, len(setup.train))
+    if gentle is None or not _answers_well(network, setup):
         return setup.recipe
-    return replace(frozen, frozen_norms=bool(batch_norms(network)))
+    return replace(gentle, frozen_norms=bool(batch_norms(network)))
 
 
 def _answers_well(network: Ensemble, setup: Setup) -> bool:
